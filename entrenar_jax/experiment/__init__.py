@@ -1,0 +1,1 @@
+"""A config file turned into a run."""

@@ -1,0 +1,1 @@
+"""Built-in Flax models, and adapters for users' own."""

@@ -1,0 +1,1 @@
+"""The engine: per-example gradients, kept as factors where that is cheaper."""

@@ -1,0 +1,1 @@
+"""The DP-SGD config, Poisson sampling and accounting."""

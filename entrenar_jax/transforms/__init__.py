@@ -1,0 +1,1 @@
+"""Gradient transforms that compose as optax chains."""
