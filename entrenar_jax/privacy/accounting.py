@@ -1,0 +1,132 @@
+"""Epsilon of the ideal mechanism: Gaussian noise on Poisson samples, composed over steps.
+
+NumPy and dp-accounting are imported on first use; the second takes a second or more.
+"""
+
+import functools
+import logging
+import math
+
+from entrenar_jax.privacy import checks
+
+MAX_NOISE = 1e7
+"""More noise than this is accounted as this much, since float64 cannot resolve its privacy loss."""
+
+# Likewise a smaller sample rate is accounted as this one. Both substitutions only raise epsilon.
+_MIN_SAMPLE_RATE = 1e-30
+# Below this the square of the noise multiplier nears the end of float64.
+_MIN_NOISE = 1e-100
+
+
+def epsilon(
+    *,
+    sample_rate: float,
+    noise_multiplier: float,
+    steps: int,
+    delta: float,
+    accountant: str = "pld",
+) -> float:
+    """An upper bound on the epsilon of DP-SGD with Poisson sampling and exact Gaussian noise.
+
+    Neighbouring data sets differ by one added or removed example. Zero steps cost 0, and zero
+    noise costs infinity. `DpSgdConfig.epsilon_spent` adds what real training costs on top.
+
+    Args:
+        sample_rate: The chance that an example is in a batch, in (0, 1].
+        noise_multiplier: The noise's standard deviation over the clip norm.
+        steps: The number of noisy updates.
+        delta: In (0, 1), and normally well below one over the number of examples.
+        accountant: "pld" for the least of the privacy-loss-distribution, closed-form and Rényi
+            bounds, or "rdp" for the Rényi bound alone.
+
+    >>> round(epsilon(sample_rate=256 / 60000, noise_multiplier=1.1, steps=14062, delta=1e-5), 2)
+    2.38
+    """
+    return _epsilon(
+        max(checks.sample_rate(sample_rate), _MIN_SAMPLE_RATE),
+        min(checks.non_negative("noise_multiplier", noise_multiplier), MAX_NOISE),
+        checks.count("steps", steps),
+        checks.delta(delta),
+        checks.accountant(accountant),
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _epsilon(sample_rate: float, noise: float, steps: int, delta: float, accountant: str) -> float:
+    if steps == 0:
+        return 0.0
+    if noise < _MIN_NOISE:
+        return math.inf
+    if accountant == "rdp":
+        return _renyi_epsilon(sample_rate, noise, steps, delta, whole_orders=False)
+    # The total variation of one step, added up over the steps.
+    if steps * sample_rate * math.erf(1 / (noise * math.sqrt(8))) < delta * (1 - 1e-12):
+        return 0.0
+    # Sampling never costs privacy, so the full-batch figure bounds every rate.
+    full_batch = _gaussian_epsilon(noise / math.sqrt(steps), delta)
+    if sample_rate == 1:
+        return full_batch
+
+    from entrenar_jax.privacy import pld
+
+    return min(
+        full_batch,
+        pld.epsilon(sample_rate, noise, steps, delta),
+        _renyi_epsilon(sample_rate, noise, steps, delta, whole_orders=True),
+    )
+
+
+def _gaussian_epsilon(noise: float, delta: float) -> float:
+    """One Gaussian release (Balle and Wang, 2018)."""
+    import dp_accounting
+    import numpy as np
+
+    if noise < 1e-4:
+        # The exact formula cancels here, and the loss's own tail bound is within 0.1% of it.
+        return (0.5 / noise + math.sqrt(-2 * math.log(delta))) / noise * (1 + 1e-12)
+    with np.errstate(divide="ignore"):
+        root = float(dp_accounting.get_epsilon_gaussian(noise, delta, tol=1e-15))
+    # The root finder stops on either side, and the formula loses digits as the noise grows.
+    return root * (1 + 1e-9 + 1e-13 * noise) + 2e-15 if root else 0.0
+
+
+def _renyi_epsilon(
+    sample_rate: float, noise: float, steps: int, delta: float, *, whole_orders: bool
+) -> float:
+    from dp_accounting import rdp
+
+    orders, divergences = _renyi_step(sample_rate, noise, whole_orders)
+    return float(rdp.compute_epsilon(orders, [steps * value for value in divergences], delta)[0])
+
+
+@functools.lru_cache(maxsize=256)
+def _renyi_step(
+    sample_rate: float, noise: float, whole_orders: bool
+) -> tuple[list[float], list[float]]:
+    """The orders, and one step's divergence at each. Whole orders are far quicker to compute."""
+    import dp_accounting
+    import numpy as np
+
+    accountant = dp_accounting.rdp.RdpAccountant(
+        [*range(2, 64), 128, 256, 512, 1024] if whole_orders else None
+    )
+    step = dp_accounting.PoissonSampledDpEvent(sample_rate, dp_accounting.GaussianDpEvent(noise))
+
+    # An order whose series does not converge is left out, which is safe, and logged, which is not
+    # something that a user can act on.
+    def is_news(record: logging.LogRecord) -> bool:
+        return "failed to converge" not in str(record.msg)
+
+    logger = logging.getLogger("absl")
+    logger.addFilter(is_news)
+    try:
+        with np.errstate(all="ignore"):
+            accountant.compose(step)
+    finally:
+        logger.removeFilter(is_news)
+    # The moments are summed to about 1e-12. Without a margin a tiny divergence can come out as
+    # zero or negative, which dp-accounting converts to an epsilon of 0.
+    orders = accountant.orders
+    margin = 0.0 if sample_rate == 1 else 1e-11 / (orders - 1)
+    divergences = np.where(np.isnan(accountant.rdp), np.inf, accountant.rdp) + margin
+    return orders.tolist(), divergences.tolist()

@@ -1,0 +1,70 @@
+"""Checks on privacy settings. Each returns a plain Python value or names the field at fault."""
+
+import contextlib
+import math
+import numbers
+import operator
+from typing import Any
+
+from entrenar_jax.errors import EntrenarError
+
+ACCOUNTANTS = ("pld", "rdp")
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def finite(name: str, value: Any) -> float:
+    if not is_number(value):
+        raise EntrenarError(f"{name} must be a number, got {value!r}.")
+    with contextlib.suppress(OverflowError):
+        if math.isfinite(value):
+            return float(value)
+    raise EntrenarError(f"{name} must be finite, got {value}.")
+
+
+def positive(name: str, value: Any) -> float:
+    number = finite(name, value)
+    if number <= 0:
+        raise EntrenarError(f"{name} must be positive, got {value}.")
+    return number
+
+
+def non_negative(name: str, value: Any) -> float:
+    number = finite(name, value)
+    if number < 0:
+        raise EntrenarError(f"{name} must be zero or positive, got {value}.")
+    return number
+
+
+def count(name: str, value: Any, *, least: int = 0) -> int:
+    if not isinstance(value, bool):
+        with contextlib.suppress(TypeError):
+            if least <= (number := operator.index(value)) < 2**63:
+                return number
+    raise EntrenarError(f"{name} must be an integer from {least} to 2**63 - 1, got {value!r}.")
+
+
+def sample_rate(value: Any) -> float:
+    number = finite("sample_rate", value)
+    if not 0 < number <= 1:
+        raise EntrenarError(
+            f"sample_rate must be in (0, 1], got {value}. "
+            "It is the expected batch size divided by the number of examples."
+        )
+    return number
+
+
+def delta(value: Any, name: str = "delta") -> float:
+    number = finite(name, value)
+    if not 0 < number < 1:
+        hint = f"Did you mean {1 / number:g}?" if number >= 100 else "A common choice is 1e-5."
+        raise EntrenarError(f"{name} must be in (0, 1), got {number:g}. {hint}")
+    return number
+
+
+def accountant(value: Any) -> str:
+    if not isinstance(value, str) or value not in ACCOUNTANTS:
+        raise EntrenarError(f"accountant must be 'pld' or 'rdp', got {value!r}.")
+    return value

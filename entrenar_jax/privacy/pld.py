@@ -1,0 +1,204 @@
+"""The privacy loss distribution of the subsampled Gaussian, composed in bounded time and memory.
+
+dp-accounting supplies the Gaussian's privacy curve, which is put on a grid by connecting the dots
+(Doroshenko et al., 2022). Its own composition has no bound on memory and none on round-off, which
+at a small delta can fall on either side of the truth. So the composition here tilts the
+distribution by exp(tilt * loss) first. That moves the tail that decides epsilon to the centre,
+where the FFT's error is small beside it, and a bound on that error is added to every point.
+
+Every grid gives an upper bound. The grid is halved until the bound settles or memory runs short.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from dp_accounting.pld import privacy_loss_mechanism
+from scipy import fft, optimize, signal, special
+
+_STEP_POINTS = [2**power for power in range(7, 20)]
+_MAX_COMPOSED_POINTS = 2**22
+_SETTLED = 5e-4
+# The share of delta given to losses beyond the grid of one step.
+_TAIL_SHARE = 1e-4
+# The tilted mass that may lie beyond each end of the composed grid.
+_LOG_OUTSIDE = math.log(1e-12)
+
+
+class _Distribution(NamedTuple):
+    """Mass exp(log_mass[i]) at the loss (first + i) * spacing, and the rest at infinity."""
+
+    spacing: float
+    first: int
+    log_mass: np.ndarray
+    infinite_mass: float
+
+
+def epsilon(sample_rate: float, noise: float, steps: int, delta: float) -> float:
+    """An upper bound on epsilon for a sample rate below 1; infinite where float64 gives none."""
+    if noise < 1e-3 or steps > 2**36 or delta < 1e-250:
+        return math.inf
+    # For round-off in one step's masses, whose relative error compounds over the steps.
+    delta *= math.exp(-1e-6 - 1e-13 * steps)
+    # A power of 16, so that nearby step counts share their one-step distributions.
+    tail = 16.0 ** math.floor(math.log(_TAIL_SHARE * delta / steps, 16))
+
+    worst = 0.0
+    for direction in (0, 1):
+        best = math.inf
+        for points in _STEP_POINTS:
+            step = _one_step(sample_rate, noise, tail, points)[direction]
+            bound, can_refine = _composed_epsilon(step, steps, delta, enough=worst)
+            settled = abs(best - bound) <= _SETTLED * bound and step.spacing <= bound / 50
+            best = min(best, bound)
+            if settled or best <= worst or not can_refine:
+                break
+        worst = max(worst, best)
+    return worst * (1 + 1e-6)
+
+
+@functools.lru_cache(maxsize=32)
+def _one_step(
+    rate: float, noise: float, tail: float, points: int
+) -> tuple[_Distribution, _Distribution]:
+    """The distributions for removing and for adding an example, each with `tail` at most at inf.
+
+    Sampling turns the Gaussian's loss g into log(1 - rate + rate * exp(g)).
+    """
+    gaussian = privacy_loss_mechanism.GaussianPrivacyLoss(noise)
+    reach = (0.5 / noise - special.ndtri(min(tail / rate, 0.1))) / noise
+    spacing = float(np.logaddexp(0, math.log(rate) + _log_expm1(reach))) / points
+
+    loss = np.arange(points + 1) * spacing
+    unsampled = np.logaddexp(0, _log_expm1(loss) - math.log(rate))
+    remove_curve = rate * np.asarray(gaussian.get_delta_for_epsilon(unsampled.tolist()))
+
+    # Adding an example loses less than -log(1 - rate), and the curve is 0 from there on.
+    shrink = np.expm1(-loss) / rate
+    unsampled = -np.log1p(shrink[shrink > -1])
+    add_curve = np.zeros(min(len(unsampled), points) + 1)
+    add_curve[: len(unsampled)] = (
+        rate
+        * np.exp(loss[: len(unsampled)] - unsampled)
+        * np.asarray(gaussian.get_delta_for_epsilon(unsampled.tolist()))
+    )
+    return (
+        _connect_dots(remove_curve, add_curve, spacing),
+        _connect_dots(add_curve, remove_curve, spacing),
+    )
+
+
+def _connect_dots(curve: np.ndarray, reverse_curve: np.ndarray, spacing: float) -> _Distribution:
+    """The distribution whose delta at 0, spacing, 2 * spacing, ... is `curve`.
+
+    The mass at -loss is exp(-loss) times the reverse direction's at +loss. Taking it from there
+    avoids differences of deltas near 1, whose round-off would compound over the steps.
+    """
+
+    def positive_side(deltas: np.ndarray) -> np.ndarray:
+        slopes = np.append(np.diff(deltas) / math.expm1(-spacing), 0.0)
+        return np.maximum(slopes[:-1] - math.exp(-spacing) * slopes[1:], 0.0)
+
+    above = positive_side(curve)
+    below = positive_side(reverse_curve) * np.exp(-spacing * np.arange(1, len(reverse_curve)))
+    at_zero = max(1 - curve[-1] - above.sum() - below.sum(), 0.0)
+    with np.errstate(divide="ignore"):
+        log_mass = np.log(np.concatenate([below[::-1], [at_zero], above]))
+    return _Distribution(spacing, -len(below), log_mass, float(curve[-1]))
+
+
+def _composed_epsilon(
+    step: _Distribution, steps: int, delta: float, enough: float
+) -> tuple[float, bool]:
+    """A bound on epsilon, and whether a grid twice as fine would still fit in memory."""
+    spacing = step.spacing
+    delta -= steps * step.infinite_mass
+    if delta <= 0:
+        return math.inf, True
+    index = step.first + np.arange(len(step.log_mass), dtype=float)
+
+    def log_level(tilt: float) -> float:
+        # The conversion from Rényi DP of Canonne, Kamath and Steinke (2020), at order 1 + t.
+        t = tilt / spacing
+        return math.log(delta) + math.log1p(t) + t * math.log1p(1 / t)
+
+    edge, tilt = _chernoff(step.log_mass, index, steps, log_level)
+    moment_bound = max(edge * spacing, 0.0)
+    if moment_bound <= enough:
+        return moment_bound, True
+
+    log_moment = _log_sum_exp(step.log_mass + tilt * index)
+    tilted = step.log_mass + tilt * index - log_moment
+    high = math.ceil(_chernoff(tilted, index, steps, lambda _: _LOG_OUTSIDE)[0])
+    low = math.floor(-_chernoff(tilted, -index, steps, lambda _: _LOG_OUTSIDE)[0])
+    size = max(high - low + 1, len(index))
+    if size > _MAX_COMPOSED_POINTS or high <= 0:
+        return moment_bound, high <= 0
+
+    # Mass beyond the window wraps round into it, which can only add to delta.
+    composed = _self_convolve(np.exp(tilted), steps, fft.next_fast_len(size, real=True))
+    start = max(low, 0)
+    composed = np.roll(composed, (steps * step.first - start) % len(composed))[: high - start + 1]
+    log_untilt = steps * log_moment - tilt * (start + np.arange(len(composed), dtype=float))
+    mass = np.exp(np.minimum(np.log(composed) + log_untilt, 0.0))
+    delta -= math.exp(min(_LOG_OUTSIDE + log_untilt[-1], 0.0))
+    bound = start * spacing + _solve(mass, spacing, delta)
+    return min(bound, moment_bound), 2 * size <= _MAX_COMPOSED_POINTS
+
+
+def _chernoff(
+    log_mass: np.ndarray, index: np.ndarray, steps: int, log_level: Callable[[float], float]
+) -> tuple[float, float]:
+    """An x with steps * log E[exp(t * index)] - t * x = log_level(t), near the least, and its t."""
+
+    def edge(log_tilt: float) -> float:
+        tilt = math.exp(log_tilt)
+        return (steps * _log_sum_exp(log_mass + tilt * index) - log_level(tilt)) / tilt
+
+    least = optimize.minimize_scalar(edge, bounds=(-28, 2), options={"xatol": 0.02})
+    return float(least.fun), math.exp(least.x)
+
+
+def _self_convolve(mass: np.ndarray, steps: int, size: int) -> np.ndarray:
+    """An upper bound, at every point, on the circular `steps`-fold convolution of `mass`."""
+    # Each of an FFT's log2(size) stages errs by a few roundings of the total mass, which is 1.
+    error = 4 * np.finfo(float).eps * (1 + math.log2(size))
+    spectrum = fft.rfft(mass, size)
+    # A power multiplies a coefficient's error by steps * growth at most; the inverse adds its own.
+    growth = np.exp(np.maximum((steps - 1) * np.log(np.abs(spectrum) + error), -100.0))
+    round_off = 2 * (steps + 1) * error * growth.sum() / size
+    matters = growth > 1e-40
+    powered = np.zeros_like(spectrum)
+    powered[matters] = spectrum[matters] ** steps
+    return np.maximum(fft.irfft(powered, size), 0.0) + round_off
+
+
+def _solve(mass: np.ndarray, spacing: float, delta: float) -> float:
+    """The least x >= 0 with sum(mass[i] * max(1 - exp(x - i * spacing), 0)) <= delta.
+
+    Only differences of losses are exponentiated, so an epsilon in the thousands does not underflow.
+    """
+    if delta <= 0:
+        return math.inf
+    # From the top down: slopes[j] sums mass[i] * exp((j - i) * spacing) over i >= j.
+    slopes = np.asarray(signal.lfilter([1.0], [1.0, -math.exp(-spacing)], mass[::-1]))
+    deltas = np.append(0.0, np.cumsum(slopes[:-1]) * -math.expm1(-spacing))
+    last = int(np.searchsorted(deltas, delta, side="right")) - 1
+    point = len(mass) - 1 - last
+    if point == 0:
+        return 0.0
+    share = min((delta - deltas[last]) / slopes[last], 1 - 1e-9)
+    return point * spacing + max(math.log1p(-share), -spacing)
+
+
+def _log_sum_exp(values: np.ndarray) -> float:
+    # SciPy's is several times slower, and this is the inner loop. The floor avoids subnormals.
+    top = values.max()
+    return float(top + np.log(np.exp(np.maximum(values - top, -600.0)).sum()))
+
+
+def _log_expm1(x: np.ndarray | float) -> np.ndarray:
+    with np.errstate(divide="ignore"):
+        return x + np.log(-np.expm1(-x))

@@ -1,0 +1,218 @@
+"""The record of what a run has spent, and of everything that qualifies the figure."""
+
+import copy
+import dataclasses
+import json
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, final
+
+from entrenar_jax.errors import EntrenarError
+from entrenar_jax.privacy import charges, checks, search, strict_json
+from entrenar_jax.privacy.config import DpSgdConfig, PrivacyBudget, delta_is_large
+
+_VERSION = 1
+
+STATUSES = ("ok", "budget_spent", "batch_out_of_order")
+
+# The codes are stable; the sentences may be reworded. A record lists them in this order.
+CAVEATS = {
+    "not_private": "Training was not private: nothing was clipped and no noise was added.",
+    "no_noise": "The noise multiplier is 0, so there is no guarantee.",
+    "weak_key": (
+        "The key was seeded or is not a secure key. Whoever guesses it can subtract the noise, "
+        "so the result is unprotected."
+    ),
+    "budget_exceeded": "The budget was not enforced, and epsilon exceeds it.",
+    "budget_spent": "A step was refused because it would have exceeded the budget.",
+    "batch_out_of_order": "A step was refused because a batch was replayed or skipped.",
+    "large_delta": (
+        "Delta exceeds one over the number of examples, so publishing a random example in full "
+        "would meet this guarantee."
+    ),
+    "unprotected_metrics": (
+        "Metrics of the training data, such as its loss, were released without noise. They are "
+        "outside the guarantee."
+    ),
+    "evaluation_not_covered": "The guarantee does not cover evaluation data or metrics on it.",
+}
+
+
+@final
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PrivacyRecord:
+    """The guarantee of a run so far. `privacy_spent` makes one.
+
+    Attributes:
+        version: The version of the stored format.
+        epsilon: An upper bound at `delta`; infinite where there is no guarantee.
+        delta: The whole delta, `delta_overflow` and `delta_noise_tail` included.
+        steps: The number of updates applied.
+        unit: What is protected: "example".
+        neighbouring_relation: How neighbouring data sets differ: "add_or_remove_one".
+        accountant: "pld" or "rdp"; None for ordinary training.
+        status: "ok", or why a step was refused: "budget_spent" or "batch_out_of_order".
+        events: The mechanisms composed, each a mapping with a "kind" and its settings.
+        delta_overflow: The part of delta charged for the batches' fixed capacity.
+        delta_noise_tail: The part of delta charged for the noise's finite range.
+        budget: The budget; None for ordinary training.
+        caveats: What qualifies the guarantee, each a mapping with a "code" and a "message".
+    """
+
+    version: int = _VERSION
+    epsilon: float
+    delta: float
+    steps: int
+    unit: str = "example"
+    neighbouring_relation: str = "add_or_remove_one"
+    accountant: str | None
+    status: str
+    events: tuple[Mapping[str, Any], ...]
+    delta_overflow: float
+    delta_noise_tail: float
+    budget: PrivacyBudget | None
+    caveats: tuple[Mapping[str, str], ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The record in JSON's own types. An infinite epsilon is None."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)} | {
+            "epsilon": None if self.epsilon == math.inf else self.epsilon,
+            "events": [copy.deepcopy(dict(event)) for event in self.events],
+            "budget": None if self.budget is None else dataclasses.asdict(self.budget),
+            "caveats": [dict(caveat) for caveat in self.caveats],
+        }
+
+    def to_json(self) -> str:
+        """The record as strict JSON. An infinite epsilon is null."""
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """Read what `to_json` wrote. Unfamiliar event kinds and caveat codes are kept."""
+        fields = strict_json.fields(
+            strict_json.load(text, "The privacy record", _VERSION),
+            "The privacy record",
+            [field.name for field in dataclasses.fields(cls)],
+        )
+        if fields["epsilon"] is None:
+            fields["epsilon"] = math.inf
+        else:
+            fields["epsilon"] = checks.non_negative("epsilon", fields["epsilon"])
+        for name in ("delta", "delta_overflow", "delta_noise_tail"):
+            fields[name] = checks.non_negative(name, fields[name])
+        if fields["delta"]:
+            checks.delta(fields["delta"])
+        checks.count("steps", fields["steps"])
+        for name in ("unit", "neighbouring_relation", "status"):
+            _require_text(name, fields[name])
+        if fields["accountant"] is not None:
+            _require_text("accountant", fields["accountant"])
+        if fields["budget"] is not None:
+            budget = strict_json.fields(fields["budget"], "budget", ("epsilon", "delta"))
+            fields["budget"] = PrivacyBudget(**budget)
+            fields["budget"].validate()
+        fields["events"] = _objects("events", fields["events"], ("kind",))
+        fields["caveats"] = _objects("caveats", fields["caveats"], ("code", "message"))
+        return cls(**fields)
+
+    def __str__(self) -> str:
+        steps = f"{self.steps} step{'s' * (self.steps != 1)}"
+        if self.epsilon == math.inf:
+            lines = [f"No privacy guarantee (epsilon = inf) after {steps}"]
+        else:
+            lines = [
+                f"epsilon = {search.round_up(self.epsilon):g} at delta = {self.delta:g} "
+                f"after {steps}",
+                f"  unit: {self.unit}; neighbours: {self.neighbouring_relation.replace('_', ' ')}; "
+                f"accountant: {self.accountant}",
+            ]
+        if self.budget is not None:
+            lines.append(f"  budget: epsilon = {self.budget.epsilon:g}; status: {self.status}")
+        lines += [f"  {caveat['code']}: {caveat['message']}" for caveat in self.caveats]
+        return "\n".join(lines)
+
+
+def make_record(
+    config: DpSgdConfig | None,
+    *,
+    num_examples: int | None,
+    steps: int,
+    status: str = "ok",
+    caveats: Iterable[str] = (),
+) -> PrivacyRecord:
+    """The record of `steps` steps under `config`, which is None for ordinary training.
+
+    `caveats` are codes of `CAVEATS`. Those that follow from the other arguments are added.
+    """
+    steps = checks.count("steps", steps)
+    if status not in STATUSES:
+        raise EntrenarError(f"status must be one of {', '.join(STATUSES)}, got {status!r}.")
+    codes = set(caveats)
+    if unknown := codes - CAVEATS.keys():
+        raise EntrenarError(f"caveats must be among {', '.join(CAVEATS)}, got {sorted(unknown)}.")
+    if status != "ok":
+        codes.add(status)
+
+    if config is None:
+        return PrivacyRecord(
+            epsilon=math.inf,
+            delta=0.0,
+            steps=steps,
+            accountant=None,
+            status=status,
+            events=(),
+            delta_overflow=0.0,
+            delta_noise_tail=0.0,
+            budget=None,
+            caveats=_spell_out(codes | {"not_private"}),
+        )
+
+    epsilon = config.epsilon_spent(steps)
+    size = checks.count("num_examples", num_examples, least=1)
+    budget = PrivacyBudget(float(config.budget.epsilon), float(config.budget.delta))
+    noise = float(config.noise_multiplier)
+    if epsilon > budget.epsilon:
+        codes.add("budget_exceeded")
+    if noise == 0:
+        codes.add("no_noise")
+    if delta_is_large(budget.delta, size):
+        codes.add("large_delta")
+    event = {
+        "kind": "truncated_poisson_gaussian",
+        "sample_rate": float(config.sample_rate),
+        "noise_multiplier": noise,
+        "max_grad_norm": float(config.max_grad_norm),
+        "steps": steps,
+        "num_examples": size,
+        "capacity": charges.batch_capacity(size, config.sample_rate, budget.delta),
+    }
+    return PrivacyRecord(
+        epsilon=epsilon,
+        delta=budget.delta,
+        steps=steps,
+        accountant=config.accountant,
+        status=status,
+        events=(event,),
+        delta_overflow=charges.overflow_delta(steps, budget.delta),
+        delta_noise_tail=charges.noise_tail_delta(steps, noise) if noise else 0.0,
+        budget=budget,
+        caveats=_spell_out(codes),
+    )
+
+
+def _spell_out(codes: set[str]) -> tuple[dict[str, str], ...]:
+    return tuple({"code": code, "message": text} for code, text in CAVEATS.items() if code in codes)
+
+
+def _require_text(name: str, value: Any) -> None:
+    if not isinstance(value, str):
+        raise EntrenarError(f"{name} must be a string, got {value!r}.")
+
+
+def _objects(name: str, value: Any, text_keys: tuple[str, ...]) -> tuple[dict[str, Any], ...]:
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise EntrenarError(f"{name} must be a list of objects, got {value!r}.")
+    for position, item in enumerate(value):
+        for key in text_keys:
+            _require_text(f"{name}[{position}].{key}", item.get(key))
+    return tuple(value)
