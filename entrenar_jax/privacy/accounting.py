@@ -69,11 +69,11 @@ def _epsilon(sample_rate: float, noise: float, steps: int, delta: float, account
 
     from entrenar_jax.privacy import pld
 
-    return min(
-        full_batch,
-        pld.epsilon(sample_rate, noise, steps, delta),
-        _renyi_epsilon(sample_rate, noise, steps, delta, whole_orders=True),
-    )
+    bound = min(full_batch, pld.epsilon(sample_rate, noise, steps, delta))
+    # Rényi wins only where the grid ran out of memory or precision. Whole orders tell when.
+    if bound > 0.9 * _renyi_epsilon(sample_rate, noise, steps, delta, whole_orders=True):
+        return min(bound, _renyi_epsilon(sample_rate, noise, steps, delta, whole_orders=False))
+    return bound
 
 
 def _gaussian_epsilon(noise: float, delta: float) -> float:

@@ -20,7 +20,11 @@ from scipy import fft, optimize, signal, special
 
 _STEP_POINTS = [2**power for power in range(7, 20)]
 _MAX_COMPOSED_POINTS = 2**22
+# A bound has settled once halving the grid moves it by this share; about a third of that remains.
 _SETTLED = 5e-4
+_SETTLED_ON_A_COSTLY_GRID = 4e-3
+_COSTLY_POINTS = 2**14
+_COSTLY_STEPS = 2**22
 # The share of delta given to losses beyond the grid of one step.
 _TAIL_SHARE = 1e-4
 # The tilted mass that may lie beyond each end of the composed grid.
@@ -51,7 +55,9 @@ def epsilon(sample_rate: float, noise: float, steps: int, delta: float) -> float
         for points in _STEP_POINTS:
             step = _one_step(sample_rate, noise, tail, points)[direction]
             bound, can_refine = _composed_epsilon(step, steps, delta, enough=worst)
-            settled = abs(best - bound) <= _SETTLED * bound and step.spacing <= bound / 50
+            costly = points >= _COSTLY_POINTS or steps >= _COSTLY_STEPS
+            tolerance = _SETTLED_ON_A_COSTLY_GRID if costly else _SETTLED
+            settled = abs(best - bound) <= tolerance * bound and step.spacing <= bound / 50
             best = min(best, bound)
             if settled or best <= worst or not can_refine:
                 break
@@ -68,21 +74,26 @@ def _one_step(
     Sampling turns the Gaussian's loss g into log(1 - rate + rate * exp(g)).
     """
     gaussian = privacy_loss_mechanism.GaussianPrivacyLoss(noise)
+
+    def gaussian_curve(loss: np.ndarray) -> np.ndarray:
+        # `get_delta_for_epsilon`, without its Python loop over the points.
+        cut = -0.5 - loss * noise**2
+        lower = np.exp(loss + gaussian.mu_lower_log_cdf(cut))
+        return np.maximum(gaussian.mu_upper_cdf(cut) - lower, 0.0)
+
     reach = (0.5 / noise - special.ndtri(min(tail / rate, 0.1))) / noise
     spacing = float(np.logaddexp(0, math.log(rate) + _log_expm1(reach))) / points
 
     loss = np.arange(points + 1) * spacing
     unsampled = np.logaddexp(0, _log_expm1(loss) - math.log(rate))
-    remove_curve = rate * np.asarray(gaussian.get_delta_for_epsilon(unsampled.tolist()))
+    remove_curve = rate * gaussian_curve(unsampled)
 
     # Adding an example loses less than -log(1 - rate), and the curve is 0 from there on.
     shrink = np.expm1(-loss) / rate
     unsampled = -np.log1p(shrink[shrink > -1])
     add_curve = np.zeros(min(len(unsampled), points) + 1)
     add_curve[: len(unsampled)] = (
-        rate
-        * np.exp(loss[: len(unsampled)] - unsampled)
-        * np.asarray(gaussian.get_delta_for_epsilon(unsampled.tolist()))
+        rate * np.exp(loss[: len(unsampled)] - unsampled) * gaussian_curve(unsampled)
     )
     return (
         _connect_dots(remove_curve, add_curve, spacing),
