@@ -1,0 +1,111 @@
+"""The one implementation of clipping: blocks in, their clipped sum over the examples out."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from entrenar_jax.per_example import norms
+from entrenar_jax.per_example.blocks import Block, Dense, assemble
+from entrenar_jax.per_example.layout import Place
+from entrenar_jax.trees import at_least_float32, fill, is_float, select
+
+# Covers the rounding of sums of squares, of the square root and of the scaling, in epsilons.
+_NORM_MARGIN = 4.0
+# Small dense blocks, such as biases, are clipped as one array: each costs a few kernels otherwise.
+_POOLED_SIZE = 8192
+
+
+class ClippedSum:
+    """A running sum of clipped gradients, for chunks of examples that have the same blocks."""
+
+    def __init__(self, weights: Sequence[Any], blocks: Sequence[Sequence[Block]]) -> None:
+        """`blocks` holds each weight's blocks, of which only the kinds and places are read."""
+        self._weights = weights
+        self._places = [[block.place for block in own] for own in blocks]
+        self._dtype = np.result_type(*(at_least_float32(weight.dtype) for weight in weights))
+        flat = [block for own in blocks for block in own]
+        self._pooled = [
+            isinstance(b, Dense) and b.ids is None and math.prod(b.place.extent) <= _POOLED_SIZE
+            for b in flat
+        ]
+        self._single = [not flag for flag in self._pooled]
+        self._sizes = [math.prod(block.place.extent) for block in select(flat, self._pooled)]
+        self._shapes = [block.place.product_shape for block in select(flat, self._single)]
+
+    def zeros(self) -> list[jax.Array]:
+        pool = [(1, 1, sum(self._sizes))] if self._sizes else []
+        return [jnp.zeros(shape, self._dtype) for shape in (*self._shapes, *pool)]
+
+    def add(
+        self,
+        totals: Sequence[jax.Array],
+        blocks: Sequence[Sequence[Block]],
+        max_grad_norm: jax.typing.ArrayLike,
+        mask: jax.Array | bool = True,
+    ) -> list[jax.Array]:
+        """Adds each example's gradient, scaled to a norm of `max_grad_norm` at most.
+
+        An example that is masked out, or that has a NaN or an infinity anywhere, adds nothing.
+        """
+        packed = self._pack([block for own in blocks for block in own])
+        if not packed:
+            return []
+        scaled = [norms.scale_block(block, self._dtype) for block in packed]
+        squares, exponents = map(jnp.stack, zip(*map(norms.squared_norm, scaled), strict=True))
+        top = exponents.max(axis=0)
+        squared = jnp.sum(squares * norms.power_of_two(2 * (exponents - top), self._dtype), axis=0)
+        keep = mask & (top < norms.NOT_FINITE // 2) & (squared > 0)
+        limit = max_grad_norm * (1 - _NORM_MARGIN * float(jnp.finfo(self._dtype).eps))
+        # The coefficient of a row with the top exponent: 2^top unclipped, or less.
+        largest = jnp.minimum(norms.power_of_two(top, self._dtype), limit / jnp.sqrt(squared))
+        largest = jnp.where(keep, largest, 0).astype(self._dtype)
+
+        def add_part(block: Block, total: jax.Array, part: norms.Scaled) -> jax.Array:
+            below = norms.power_of_two(part.exponent - top[:, None, None], self._dtype)
+            return _add_weighted(total, block, part, (largest[:, None, None] * below)[..., None])
+
+        return [
+            functools.reduce(functools.partial(add_part, block), parts, total)
+            for total, block, parts in zip(totals, packed, scaled, strict=True)
+        ]
+
+    def _pack(self, flat: list[Block]) -> list[Block]:
+        small = [block.entries for block in select(flat, self._pooled)]
+        if not small:
+            return flat
+        pool = jnp.concatenate([x.reshape(len(x), -1) for x in small], axis=1, dtype=self._dtype)
+        return [*select(flat, self._single), Dense(pool, None, Place.whole(pool.shape[1:]))]
+
+    def gradients(self, totals: Sequence[jax.Array]) -> list[jax.Array]:
+        """The sums in the weights' shapes, in float32 or wider: a narrower type would round up."""
+        products = fill(self._single, self._single, list(totals))
+        if self._sizes:
+            small = jnp.split(totals[-1].ravel(), np.cumsum(self._sizes)[:-1])
+            products = fill(products, self._pooled, small)
+        remaining = iter(products)
+        return [
+            assemble(weight, places, [next(remaining) for _ in places])
+            for weight, places in zip(self._weights, self._places, strict=True)
+        ]
+
+
+def _add_weighted(
+    total: jax.Array, block: Block, part: norms.Scaled, coefficient: jax.Array
+) -> jax.Array:
+    left, right = part.left, part.right
+    if left is not None and is_float(left.dtype):
+        if left.shape[-1] < right.shape[-1]:
+            left = left * coefficient
+        else:
+            right = right * coefficient
+        return total + jnp.einsum("bgtm,bgtn->gmn", left, right, precision="highest")
+    ids = block.ids if isinstance(block, Dense) else left
+    if ids is None:
+        return total + jnp.sum(right * coefficient, axis=0).reshape(total.shape)
+    rows = (right * coefficient).reshape(ids.size, -1)
+    return total[0].at[ids.ravel()].add(rows, mode="promise_in_bounds")[None]

@@ -1,0 +1,55 @@
+"""The cost model: which form a gradient takes, and how many examples go in a chunk."""
+
+import dataclasses
+import math
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    flops_per_float: float
+    """The arithmetic that takes as long as moving one float through memory."""
+    chunk_bytes: int
+    """The memory that a chunk's examples may hold."""
+    is_cpu: bool
+
+
+def current_machine() -> Machine:
+    if jax.default_backend() == "cpu":
+        # A chunk that stays in the last-level cache is faster than the whole batch at once.
+        return Machine(flops_per_float=30, chunk_bytes=16 << 20, is_cpu=True)
+    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 16 << 30)
+    return Machine(flops_per_float=100, chunk_bytes=memory // 4, is_cpu=False)
+
+
+def factored_cost(machine: Machine, matmul_rows: int, lookup_rows: int, m: int, n: int) -> float:
+    """Per group, beyond the one product that both forms need: the Gram matrices and the traffic.
+
+    This is quadratic in the rows, so it loses to the dense form before a Gram matrix grows much
+    larger than the weight or the factors.
+    """
+    rows = matmul_rows + lookup_rows
+    flops = 2 * matmul_rows**2 * m + 2 * rows**2 * n
+    return flops + machine.flops_per_float * (3 * (matmul_rows * m + rows * n) + 2 * rows**2)
+
+
+def dense_cost(machine: Machine, m: int, n: int) -> float:
+    """Per group: the gradient is written, scanned for its range, squared and summed."""
+    return machine.flops_per_float * 4 * m * n
+
+
+def merged_rows_cost(machine: Machine, rows: int, n: int) -> float:
+    """A lookup whose repeated rows are added up first: a sort, a scatter, and the dense passes."""
+    return machine.flops_per_float * rows * (10 * n + 40 * math.log2(rows))
+
+
+def chunk_size(machine: Machine, examples: int, example_bytes: int, weight_bytes: int) -> int:
+    """Equal chunks that cover `examples` and fit the machine's budget.
+
+    Every chunk reads the weights and adds to their gradients. On a CPU the budget grows with the
+    weights, which keeps that a small part of the chunk's work.
+    """
+    budget = max(machine.chunk_bytes, 4 * weight_bytes if machine.is_cpu else 0)
+    largest = max(1, budget // max(1, example_bytes))
+    return math.ceil(examples / math.ceil(examples / largest))

@@ -1,0 +1,146 @@
+"""Runs the part of a graph that some values need, and estimates the memory that it takes."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import core
+
+from entrenar_jax.per_example.graph import Body, Graph, Node, Value
+
+Rewrites = Mapping[str, Callable[..., jax.Array | None]]
+"""Faster forms of primitives, by name. One that returns None leaves its primitive as it is."""
+
+
+class _Needs:
+    """The nodes that some values depend on, in an order that runs, and the values that they use."""
+
+    def __init__(self, wanted: Iterable[Value], effects: Iterable[Node] = ()) -> None:
+        self.values: set[Value] = set()
+        nodes = set(effects)
+        pending = [*wanted, *(value for node in nodes for value in node.inputs)]
+        scans: set[Node] = set()
+        while pending:
+            while pending:
+                value = pending.pop()
+                if value in self.values:
+                    continue
+                self.values.add(value)
+                if node := value.node:
+                    nodes.add(node)
+                    if node.body:
+                        scans.add(node)
+                    elif node.name == "barrier":
+                        pending.append(node.inputs[node.outputs.index(value)])
+                    else:
+                        pending += node.inputs
+            # What a scan reads depends on which of its outputs turned out to be used.
+            pending = [scan.inputs[i] for scan in scans for i in self.scan_slots(scan)[0]]
+            scans.clear()
+        self.nodes = sorted(nodes, key=lambda node: node.serial)
+
+    def scan_slots(self, scan: Node) -> tuple[list[int], list[int]]:
+        """The positions of the scan's inputs and outputs that are in use."""
+        body = scan.body
+        assert body is not None
+        outputs = {i for i, value in enumerate(scan.outputs) if value in self.values}
+        while True:
+            inner = _Needs(body.outputs[i] for i in outputs).values
+            carried = {
+                i for i in range(body.num_carry) if body.inputs[body.num_consts + i] in inner
+            }
+            if carried <= outputs:
+                break
+            outputs |= carried
+        inputs = {i for i, value in enumerate(body.inputs) if value in inner}
+        inputs |= {body.num_consts + i for i in outputs if i < body.num_carry}
+        return sorted(inputs), sorted(outputs)
+
+
+def evaluate(
+    graph: Graph, inputs: Mapping[Value, Any], wanted: Sequence[Value], rewrites: Rewrites
+) -> list[Any]:
+    """The `wanted` values. A weight gradient that only its factors stand for is never computed."""
+    env, needs = dict(inputs), _Needs(wanted, graph.effects)
+
+    def read(value: Value) -> Any:
+        return env[value] if value.constant is None else value.constant
+
+    for node in needs.nodes:
+        if node.body:
+            used, made = needs.scan_slots(node)
+            results = _scan(
+                node, node.body, {i: read(node.inputs[i]) for i in used}, made, rewrites
+            )
+            env.update(zip((node.outputs[i] for i in made), results, strict=True))
+        elif node.name == "barrier":
+            pairs = zip(node.inputs, node.outputs, strict=True)
+            held = {after: read(before) for before, after in pairs if after in needs.values}
+            env.update(zip(held, lax.optimization_barrier(list(held.values())), strict=True))
+        else:
+            results = _apply(node, [read(value) for value in node.inputs], rewrites)
+            env.update(zip(node.outputs, results, strict=True))
+    return [read(value) for value in wanted]
+
+
+def _apply(node: Node, operands: list[Any], rewrites: Rewrites) -> Sequence[Any]:
+    if node.function:
+        return [node.function(*operands)]
+    if node.name in rewrites:
+        result = rewrites[node.name](*operands, **node.params)
+        if result is not None:
+            return [result]
+    primitive = node.eqn.primitive
+    with node.eqn.ctx.manager:
+        result = primitive.bind(*operands, **primitive.get_bind_params(node.params))
+    return result if primitive.multiple_results else [result]
+
+
+def _scan(
+    node: Node, body: Body, operands: dict[int, Any], made: list[int], rewrites: Rewrites
+) -> list[Any]:
+    first_slice = body.num_consts + body.num_carry
+    consts = {i: x for i, x in operands.items() if i < body.num_consts}
+    start = {i: x for i, x in operands.items() if body.num_consts <= i < first_slice}
+    slices = {i: x for i, x in operands.items() if i >= first_slice}
+
+    def step(carry: dict[int, Any], sliced: dict[int, Any]) -> tuple[dict[int, Any], list[Any]]:
+        inputs = {body.inputs[i]: x for i, x in (consts | carry | sliced).items()}
+        results = evaluate(body, inputs, [body.outputs[i] for i in made], rewrites)
+        return dict(zip(start, results, strict=False)), results[len(start) :]
+
+    options = {name: node.params[name] for name in ("length", "reverse", "unroll")}
+    end, stacked = lax.scan(step, start, slices, **options)
+    return [*(end[i] for i in start), *stacked]
+
+
+def peak_bytes(wanted: Sequence[Value]) -> int:
+    """An estimate of the most memory that one example holds at a time on the way to `wanted`."""
+    needs = _Needs(wanted)
+    live, peak = set(wanted), 0
+    held = sum(_bytes(value.aval) for value in live if value.varies)
+    for node in reversed(needs.nodes):
+        read = {value for value in node.inputs if value in needs.values} - live
+        live |= read
+        held += sum(_bytes(value.aval) for value in read if value.varies)
+        peak = max(peak, held + _scratch_bytes(node, needs))
+        held -= sum(_bytes(v.aval) for v in node.outputs if v.varies and v in live)
+    return max(peak, held)
+
+
+def _scratch_bytes(node: Node, needs: _Needs) -> int:
+    if node.body:
+        return peak_bytes([node.body.outputs[i] for i in needs.scan_slots(node)[1]])
+    if node.eqn is None or not any(value.varies for value in node.inputs):
+        return 0
+    return sum(_all_bytes(jaxpr) for jaxpr in core.jaxprs_in_params(node.params))
+
+
+def _all_bytes(jaxpr: Any) -> int:
+    own = sum(_bytes(var.aval) for eqn in jaxpr.eqns for var in eqn.outvars)
+    return own + sum(_all_bytes(inner) for inner in core.subjaxprs(jaxpr))
+
+
+def _bytes(aval: Any) -> int:
+    return aval.size * aval.dtype.itemsize if hasattr(aval, "dtype") else 0

@@ -1,0 +1,99 @@
+"""A report of how each weight's per-example gradient is computed, and what it costs."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from entrenar_jax import trees
+from entrenar_jax.per_example.forms import Choice
+from entrenar_jax.per_example.gradients import loss_arguments
+from entrenar_jax.per_example.plan import Plan
+from entrenar_jax.trees import Frozen, PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class LeafReport:
+    path: str
+    shape: tuple[int, ...]
+    method: str
+    """`factored`, `dense`, `frozen` or `unused`; where its slices differ, the costlier of them."""
+    reason: str
+    bytes_per_example: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Explanation:
+    leaves: tuple[LeafReport, ...]
+    chunk_size: int
+    bytes_per_example: int
+    """An estimate of the most that one example holds at a time, activations included."""
+
+    def __str__(self) -> str:
+        rows = [("weight", "shape", "method", "per example", "why")]
+        for leaf in self.leaves:
+            shape = "x".join(map(str, leaf.shape)) or "scalar"
+            rows.append((leaf.path, shape, leaf.method, _size(leaf.bytes_per_example), leaf.reason))
+        a, b, c, d = (max(len(row[i]) for row in rows) for i in range(4))
+        lines = [f"{r[0]:{a}}  {r[1]:{b}}  {r[2]:{c}}  {r[3]:>{d}}  {r[4]}" for r in rows]
+        largest = max(self.leaves, key=lambda leaf: leaf.bytes_per_example)
+        summary = (
+            f"One example holds about {_size(self.bytes_per_example)} with its activations, so "
+            f"chunks have {self.chunk_size} examples. The largest gradient is {largest.path} "
+            f"({largest.method}, {_size(largest.bytes_per_example)})."
+        )
+        return "\n".join([*lines, "", summary])
+
+    __repr__ = __str__
+
+
+def explain(
+    loss: Callable[..., Any],
+    params: PyTree,
+    batch: PyTree,
+    *,
+    has_aux: bool = False,
+    frozen: Frozen = None,
+    key: jax.Array | None = None,
+) -> Explanation:
+    """Shows which way each weight goes in `clipped_grad`, why, and at what cost in memory.
+
+    Print the result, or read its `leaves`. Only shapes and types are read and nothing is run, so
+    `params` and `batch` may hold `jax.ShapeDtypeStruct`s.
+    """
+    reports = []
+
+    def trace(held: PyTree, batch: PyTree, key: jax.Array | None) -> None:
+        plan = Plan(loss, held, loss_arguments(batch, key), has_aux=has_aux, frozen=frozen)
+        leaves = tuple(map(_report, plan.names, plan.weights, plan.trainable, plan.choices))
+        reports.append(Explanation(leaves, plan.chunk_size(max(1, size)), plan.example_bytes()))
+
+    size = trees.count_examples(batch, "batch")
+    jax.eval_shape(trace, trees.hold_static(params), batch, key)
+    return reports[0]
+
+
+def _report(path: str, weight: Any, trainable: bool, choices: list[Choice]) -> LeafReport:
+    if not trainable:
+        return LeafReport(path, weight.shape, "frozen", "it gets no gradient", 0)
+    if not choices:
+        return LeafReport(path, weight.shape, "unused", "its gradient is always zero", 0)
+
+    def held(some: list[Choice]) -> int:
+        return sum(v.size * v.dtype.itemsize for c in some for v in jax.tree.leaves(c.block))
+
+    factored, dense = ([c for c in choices if c.factored == flag] for flag in (True, False))
+    method, main = ("factored", factored) if held(factored) > held(dense) else ("dense", dense)
+    reason = max(main, key=lambda choice: held([choice])).reason
+    if len(choices) > 1:
+        reason += f" ({len(factored)} of its {len(choices)} slices are factored)"
+    return LeafReport(path, weight.shape, method, reason, held(choices))
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.1f} GB"

@@ -1,0 +1,110 @@
+"""Traces a loss once, and decides how each weight's per-example gradient is computed."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from entrenar_jax import trees
+from entrenar_jax.errors import EntrenarError
+from entrenar_jax.per_example import batch_statistics, compat, costs, cpu, forms, graph
+from entrenar_jax.per_example.blocks import Block
+from entrenar_jax.per_example.evaluate import evaluate, peak_bytes
+from entrenar_jax.per_example.rules import Reader
+from entrenar_jax.trees import Frozen, PyTree
+
+
+class Plan:
+    """The program for one example's gradient, stopped short of the weight gradients."""
+
+    def __init__(
+        self,
+        loss: Callable[..., Any],
+        held: PyTree,
+        examples: tuple[PyTree, ...],
+        *,
+        has_aux: bool,
+        frozen: Frozen,
+    ) -> None:
+        """`examples` are the loss's arguments after the parameters, each with a batch axis."""
+        self._leaves, self._treedef = jax.tree.flatten(held)
+        self.names = [name for name, _ in trees.named_leaves(held)]
+        self.trainable = trees.trainable_flags(held, frozen)
+        for name in trees.select(self.names, self.trainable):
+            batch_statistics.check_parameter(name)
+        self.weights = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self._leaves]
+        self._machine = costs.current_machine()
+
+        one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), examples)
+        jaxpr, (_, self.aux_shapes) = self._trace(loss, one, has_aux)
+        varies = [False] * len(self._leaves) + [True] * len(jax.tree.leaves(one))
+        self._graph = graph.from_jaxpr(jaxpr, varies)
+        count, reader = sum(self.trainable), Reader()
+        gradients, aux = self._graph.outputs[:count], self._graph.outputs[count:]
+        found = [forms.choose_blocks(reader.terms(value), self._machine) for value in gradients]
+        self.choices = trees.fill([[]] * len(self._leaves), self.trainable, found)
+        self.blocks = [[choice.block for choice in own] for own in self.choices]
+        self._outputs = (self.blocks, jax.tree.structure(self.aux_shapes).unflatten(aux))
+
+    def _trace(self, loss: Callable[..., Any], example: Any, has_aux: bool) -> Any:
+        def checked_loss(chosen: list[Any], leaves: list[Any], args: Any) -> tuple[Any, Any]:
+            params = self._treedef.unflatten(trees.fill(leaves, self.trainable, chosen))
+            return split_loss(loss(trees.release_static(params), *args), has_aux)
+
+        def gradient(leaves: list[Any], args: Any) -> Any:
+            chosen = trees.select(leaves, self.trainable)
+            return jax.grad(checked_loss, has_aux=True)(chosen, leaves, args)
+
+        try:
+            # The gradient is traced, not the loss, so custom derivative rules are already applied.
+            jaxpr, shapes = jax.make_jaxpr(gradient, return_shape=True)(self._leaves, example)
+        except Exception as error:
+            batch_statistics.check_error(error)
+            raise
+        batch_statistics.check_jaxpr(compat.open_jaxpr(jaxpr)[0])
+        return jaxpr, shapes
+
+    def run(self, examples: tuple[PyTree, ...]) -> tuple[list[list[Block]], PyTree]:
+        """Each weight's blocks and the auxiliary values, for every one of the examples."""
+        wanted, structure = jax.tree.flatten(self._outputs)
+        rewrites = cpu.REWRITES if self._machine.is_cpu else {}
+
+        def one(*example: jax.Array) -> list[Any]:
+            inputs = dict(zip(self._graph.inputs, [*self._leaves, *example], strict=True))
+            return [jnp.asarray(x) for x in evaluate(self._graph, inputs, wanted, rewrites)]
+
+        return structure.unflatten(jax.vmap(one)(*jax.tree.leaves(examples)))
+
+    def as_tree(self, gradients: list[Any]) -> PyTree:
+        """The parameters' tree, with None for what is not a floating-point array."""
+        pairs = zip(gradients, self.weights, strict=True)
+        leaves = [g if trees.is_float(weight.dtype) else None for g, weight in pairs]
+        return trees.drop_static(self._treedef.unflatten(leaves))
+
+    def example_bytes(self) -> int:
+        return peak_bytes(jax.tree.leaves(self._outputs))
+
+    def chunk_size(self, examples: int) -> int:
+        weight_bytes = sum(math.prod(w.shape) * w.dtype.itemsize for w in self.weights)
+        return costs.chunk_size(self._machine, examples, self.example_bytes(), weight_bytes)
+
+
+def split_loss(result: Any, has_aux: bool) -> tuple[jax.Array, PyTree]:
+    """What a loss returned, as the scalar and the auxiliary values."""
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if is_pair != has_aux:
+        raise EntrenarError(
+            "The loss returned a pair. Pass has_aux=True if its second item is auxiliary."
+            if is_pair
+            else "With has_aux=True the loss must return a pair, (loss, aux)."
+        )
+    value, aux = result if has_aux else (result, None)
+    if getattr(value, "shape", None) != () and not isinstance(value, float):
+        got = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
+        raise EntrenarError(
+            f"The loss must return a scalar, got {got}. It is called on one example, with no batch "
+            "axis; finish it with .sum() or .mean()."
+        )
+    return value, aux

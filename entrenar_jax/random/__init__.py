@@ -1,0 +1,1 @@
+"""Secure randomness: ChaCha20, keys made from it, and Gaussian noise with long tails."""

@@ -1,0 +1,40 @@
+"""The ChaCha20 block function of RFC 8439, for many counters at once."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+_CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")
+
+
+def _rotate(x: jax.Array, bits: int) -> jax.Array:
+    return lax.shift_left(x, np.uint32(bits)) | lax.shift_right_logical(x, np.uint32(32 - bits))
+
+
+@jax.jit
+def _quarter_round(a: jax.Array, b: jax.Array, c: jax.Array, d: jax.Array) -> list[jax.Array]:
+    for first, second in ((16, 12), (8, 7)):
+        a = a + b
+        d = _rotate(d ^ a, first)
+        c = c + d
+        b = _rotate(b ^ c, second)
+    return [a, b, c, d]
+
+
+def blocks(key: jax.Array, nonce: jax.Array, count: int) -> jax.Array:
+    """The first `count` blocks, as (16, count) words, for 8 words of key and 3 of nonce."""
+    words = jnp.concatenate([_CONSTANTS, key, jnp.zeros(1, jnp.uint32), nonce])
+    is_counter = (np.arange(16) == 12)[:, None]
+    start = jnp.where(is_counter, lax.iota(jnp.uint32, count), words[:, None])
+
+    def one_round(index: jax.Array, rows: Sequence[jax.Array]) -> list[jax.Array]:
+        # Shifting row i by i turns the diagonals into columns; the next round shifts them back.
+        sign = 1 - 2 * (index % 2)
+        mixed = _quarter_round(*rows)
+        return [row[(jnp.arange(4) + sign * i) % 4] for i, row in enumerate(mixed)]
+
+    rows = lax.fori_loop(0, 20, one_round, list(start.reshape(4, 4, count)))
+    return jnp.concatenate(rows) + start

@@ -1,0 +1,88 @@
+"""The training state, and the privacy that it has spent."""
+
+import dataclasses
+import enum
+from typing import Any, Self, final
+
+import jax
+import numpy as np
+
+from entrenar_jax import trees
+from entrenar_jax.errors import EntrenarError
+from entrenar_jax.privacy.config import DpSgdConfig
+from entrenar_jax.privacy.record import PrivacyRecord, make_record
+from entrenar_jax.trees import PyTree
+
+
+class Flag(enum.IntFlag):
+    """What has happened to a state at some step. The names are the codes of the record's caveats."""
+
+    BUDGET_SPENT = 1
+    BATCH_OUT_OF_ORDER = 2
+    WEAK_KEY = 4
+    UNPROTECTED_METRICS = 8
+    EVALUATION_NOT_COVERED = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Mechanism:
+    """What every step of a state was taken with. It is fixed before the first."""
+
+    privacy: DpSgdConfig | None
+    num_examples: int | None
+
+
+@final
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TrainState:
+    """Everything that a step changes. It holds no key.
+
+    Attributes:
+        step: The number of updates applied.
+        opt_state: The optimizer's state, which has None in place of frozen parameters.
+    """
+
+    step: jax.Array
+    opt_state: Any
+    _params: PyTree
+    _flags: jax.Array
+    _mechanism: Mechanism = dataclasses.field(metadata={"static": True})
+
+    @property
+    def params(self) -> PyTree:
+        """The parameters, frozen ones included."""
+        return trees.release_static(self._params)
+
+    def with_params(self, params: PyTree) -> Self:
+        """A copy with other parameters, such as projected ones. The privacy spent is kept."""
+        return dataclasses.replace(self, _params=trees.hold_static(params))
+
+
+def with_flags(state: TrainState, flags: Any) -> TrainState:
+    return dataclasses.replace(state, _flags=state._flags | flags)
+
+
+def privacy_spent(state: TrainState) -> PrivacyRecord:
+    """The guarantee that covers `state` and every state before it, with all its caveats."""
+    if not isinstance(state, TrainState):
+        raise EntrenarError(
+            f"privacy_spent takes the state of make_train_step or fit, got {type(state).__name__}. "
+            "An optax chain does not know how its batches were drawn; use ej.epsilon for one."
+        )
+    if isinstance(state.step, jax.core.Tracer):
+        raise EntrenarError("privacy_spent runs on the host. Call it outside jit, vmap and scan.")
+    if np.ndim(state.step):
+        raise EntrenarError(
+            "This state is a stack of states. Take one with jax.tree.map(lambda x: x[i], state). "
+            "Its epsilon covers that run alone: releasing several runs costs more."
+        )
+    flags = Flag(int(state._flags))
+    refusals = [flag for flag in (Flag.BATCH_OUT_OF_ORDER, Flag.BUDGET_SPENT) if flag in flags]
+    return make_record(
+        state._mechanism.privacy,
+        num_examples=state._mechanism.num_examples,
+        steps=int(state.step),
+        status=str(refusals[0].name).lower() if refusals else "ok",
+        caveats=[str(flag.name).lower() for flag in flags],
+    )

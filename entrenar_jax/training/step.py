@@ -1,0 +1,157 @@
+"""The one training step, private or not."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from entrenar_jax import trees
+from entrenar_jax.errors import EntrenarError
+from entrenar_jax.per_example.gradients import loss_arguments
+from entrenar_jax.per_example.plan import Plan, split_loss
+from entrenar_jax.privacy.config import DpSgdConfig
+from entrenar_jax.privacy.sampling import Batch, require_config
+from entrenar_jax.random import keys
+from entrenar_jax.training.gradients import masked_mean, plain_gradient, private_gradient
+from entrenar_jax.training.guard import Guard
+from entrenar_jax.training.state import Flag, Mechanism, TrainState, with_flags
+from entrenar_jax.trees import Frozen, PyTree
+
+
+def make_train_step(
+    loss: Callable[..., Any],
+    optimizer: optax.GradientTransformation,
+    *,
+    privacy: DpSgdConfig | None,
+    num_examples: int | None = None,
+    has_aux: bool = False,
+    has_key: bool | None = None,
+    frozen: Frozen = None,
+    chunk_size: int | None = None,
+    unprotected_metrics: bool = False,
+) -> tuple[Callable[[PyTree], TrainState], Callable[..., tuple[TrainState, dict[str, Any]]]]:
+    """`init(params)` and a jitted, stateless `train_step(state, batch, key)`.
+
+    A private step takes the batches of `poisson_batches`, in order. It clips, adds noise, divides
+    by the expected batch size and calls the optimizer. Given a batch out of order, or past a strict
+    budget, it changes nothing and leaves a status for `privacy_spent`. One key serves a whole run.
+
+    The step returns the new state and a dict with `step` and `applied`. An ordinary step adds the
+    batch's mean `loss` and `aux`, and `batch_size`.
+
+    Args:
+        loss: `loss(params, example)` or `loss(params, example, key)`, a scalar for one example.
+        optimizer: Any optax optimizer. It must not clip per example or add noise itself.
+        privacy: The config, or None for ordinary training on any batches.
+        num_examples: The size of the data set, which is treated as public. Needed with `privacy`.
+        has_aux: The loss returns `(loss, aux)`.
+        has_key: The loss takes a key. By default, whether it has a third positional parameter that
+            is required or is named `key` or `rng`.
+        frozen: Parameters that get no gradient, noise or optimizer state; see `per_example_grad`.
+        chunk_size: How many examples a private step works on at a time.
+        unprotected_metrics: Report `loss`, `aux` and `batch_size` from a private step too. They
+            carry no noise, and the record says that they are outside the guarantee.
+    """
+    guard = None
+    if privacy is not None:
+        require_config(privacy)
+        num_examples = trees.require_count("num_examples", num_examples)
+        guard = Guard(privacy, num_examples)
+    if chunk_size is not None:
+        trees.require_count("chunk_size", chunk_size)
+    mechanism = Mechanism(privacy, None if privacy is None else num_examples)
+    takes_key = _takes_key(loss) if has_key is None else has_key
+    reports = privacy is None or unprotected_metrics
+
+    def reporting_loss(*args: Any) -> tuple[jax.Array, dict[str, Any]]:
+        value, aux = split_loss(loss(*args), has_aux)
+        report = {"loss": value, "aux": aux} if has_aux else {"loss": value}
+        return value, report if reports else {}
+
+    def init(params: PyTree) -> TrainState:
+        # An explicit dtype makes the arrays strongly typed, as the step's results are.
+        held = jax.tree.map(
+            lambda x: jnp.asarray(x, jax.typeof(x).dtype), trees.hold_static(params)
+        )
+        opt_state = optimizer.init(_trained_part(held, trees.trainable_flags(held, frozen)))
+        opt_state = jax.tree.map(lambda x: jnp.asarray(x, jax.typeof(x).dtype), opt_state)
+        return TrainState(jnp.int32(0), opt_state, held, jnp.int32(0), mechanism)
+
+    @jax.jit
+    def train_step(state: TrainState, batch: Any, key: jax.Array) -> tuple[TrainState, Any]:
+        _check_state(state, mechanism)
+        key, held = keys.as_key(key), state._params
+        if guard:
+            guard.check_batch(batch)
+        data, mask = (batch.data, batch.mask) if isinstance(batch, Batch) else (batch, None)
+        examples = loss_arguments(data, jax.random.fold_in(key, state.step) if takes_key else None)
+        trainable = trees.trainable_flags(held, frozen)
+        if privacy is None or guard is None:
+            grads, report = plain_gradient(reporting_loss, held, trainable, examples, mask)
+            new, applied = _apply(optimizer, state, trainable, grads), jnp.bool(True)
+        else:
+            plan = Plan(reporting_loss, held, examples, has_aux=True, frozen=frozen)
+            grads, report = private_gradient(plan, examples, batch, privacy, key, chunk_size)
+            applied, flags = guard.review(state.step, batch, key)
+            new = _apply(optimizer, state, trainable, grads)
+            new = jax.tree.map(lambda a, b: b if a is b else jnp.where(applied, a, b), new, state)
+            new = with_flags(new, flags | int(Flag.UNPROTECTED_METRICS) * unprotected_metrics)
+        metrics = {"step": new.step, "applied": applied}
+        if reports:
+            metrics |= jax.tree.map(lambda x: masked_mean(x, mask), report)
+            size = trees.count_examples(data, "batch")
+            metrics["batch_size"] = jnp.int32(size if mask is None else mask.sum())
+        return new, metrics
+
+    return init, train_step
+
+
+def _trained_part(held: PyTree, trainable: list[bool], leaves: list[Any] | None = None) -> PyTree:
+    """The tree that the optimizer sees: None where nothing is trained, and no half precision."""
+    own, treedef = jax.tree.flatten(held)
+    leaves = trees.select(own, trainable) if leaves is None else leaves
+    wide = [x.astype(trees.at_least_float32(x.dtype)) for x in leaves]
+    return trees.drop_static(treedef.unflatten(trees.fill([None] * len(own), trainable, wide)))
+
+
+def _apply(
+    optimizer: optax.GradientTransformation,
+    state: TrainState,
+    trainable: list[bool],
+    grads: list[jax.Array],
+) -> TrainState:
+    leaves, treedef = jax.tree.flatten(state._params)
+    updates, opt_state = optimizer.update(
+        _trained_part(state._params, trainable, grads),
+        state.opt_state,
+        _trained_part(state._params, trainable),
+    )
+    trained = optax.apply_updates(trees.select(leaves, trainable), jax.tree.leaves(updates))
+    params = treedef.unflatten(trees.fill(leaves, trainable, jax.tree.leaves(trained)))
+    return dataclasses.replace(state, step=state.step + 1, opt_state=opt_state, _params=params)
+
+
+def _check_state(state: Any, mechanism: Mechanism) -> None:
+    if not isinstance(state, TrainState):
+        raise EntrenarError(
+            f"train_step takes the state that init(params) gives, got {type(state).__name__}."
+        )
+    if state._mechanism != mechanism:
+        raise EntrenarError(
+            f"This state was trained with {state._mechanism}, but the step has {mechanism}. The "
+            "accounting holds only for settings fixed in advance. To start a separate run, whose "
+            "privacy adds to this one's, call init(state.params)."
+        )
+
+
+def _takes_key(loss: Callable[..., Any]) -> bool:
+    try:
+        parameters = inspect.signature(loss).parameters.values()
+    except (TypeError, ValueError):
+        return False
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return any(p.default is p.empty or p.name in ("key", "rng") for p in positional[2:3])

@@ -1,0 +1,82 @@
+"""Gaussian noise as an optax transform."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from entrenar_jax import trees
+from entrenar_jax.errors import EntrenarError
+from entrenar_jax.random import keys, normal
+from entrenar_jax.transforms.shapes import is_per_example, record_shapes, with_shapes
+from entrenar_jax.trees import PyTree
+
+
+class NoiseState(NamedTuple):
+    count: jax.Array
+    shapes: trees.Static
+
+
+def add_noise(
+    *, noise_multiplier: float, max_grad_norm: float, stream: int = 0
+) -> optax.GradientTransformationExtraArgs:
+    """Adds Gaussian noise of standard deviation `noise_multiplier * max_grad_norm` to a clipped sum.
+
+    Call it as `tx.update(grads, state, params, key=key)`. The noise depends on the key, the number
+    of updates so far, the leaves' paths and `stream`, so one key serves a whole run. Two noise
+    transforms on the same leaves need different values of `stream`.
+
+    Nothing here counts privacy. `make_train_step` ties this noise to its sampling and accounting.
+    """
+    trees.require_scale("noise_multiplier", noise_multiplier, allow_zero=True)
+    trees.require_scale("max_grad_norm", max_grad_norm, allow_zero=False)
+    if not isinstance(stream, jax.Array):
+        stream = trees.require_count("stream", stream, minimum=0)
+
+    def init(params: PyTree) -> NoiseState:
+        return NoiseState(jnp.zeros((), jnp.uint32), record_shapes(params))
+
+    def update(
+        updates: PyTree, state: NoiseState, params: PyTree = None, *, key: Any = None, **_: Any
+    ) -> tuple[PyTree, NoiseState]:
+        if key is None:
+            raise EntrenarError(
+                "add_noise needs a key: call tx.update(grads, state, params, key=key), with a key "
+                "from ej.secure_key(). The same key may be passed at every step."
+            )
+        _check_summed(updates, state.shapes)
+        std = noise_multiplier * max_grad_norm
+        return noisy(updates, std, keys.as_key(key), state.count, stream), state._replace(
+            count=state.count + 1
+        )
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+@jax.jit
+def noisy(tree: PyTree, std: Any, key: jax.Array, step: jax.Array, stream: Any = 0) -> PyTree:
+    """The one implementation of noise. It is drawn and added in float32 or wider."""
+    named, treedef = jax.tree.flatten_with_path(tree)
+    leaves = [leaf for _, leaf in named]
+    purpose = "noise" + "".join(f" {jax.tree_util.keystr(path)}" for path, _ in named)
+    nonce = keys.make_nonce(purpose, step).at[0].add(jnp.asarray(stream, jnp.uint32))
+    sizes = [leaf.size for leaf in leaves]
+    noise = jnp.split(normal.normal(keys.key_words(key), nonce, sum(sizes)), np.cumsum(sizes)[:-1])
+    return treedef.unflatten(
+        (x + std * z.reshape(x.shape)).astype(x.dtype) for x, z in zip(leaves, noise)
+    )
+
+
+def _check_summed(updates: PyTree, shapes: trees.Static) -> None:
+    for name, leaf, shape in with_shapes(updates, shapes):
+        if is_per_example(leaf) or shape not in (None, np.shape(leaf)):
+            raise EntrenarError(
+                f"Gradient '{name}' has shape {np.shape(leaf)}, but its parameter has {shape}. "
+                "Noise goes on the clipped sum: put ej.clip_per_example before add_noise."
+            )
+        if not trees.is_float(jnp.result_type(leaf)):
+            raise EntrenarError(
+                f"Gradient '{name}' has type {jnp.result_type(leaf)}; it must be real floating point."
+            )

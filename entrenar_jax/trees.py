@@ -1,0 +1,183 @@
+"""What the library asks of parameter trees and batches."""
+
+import dataclasses
+import numbers
+import sys
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from entrenar_jax.errors import EntrenarError
+
+PyTree: TypeAlias = Any
+Frozen: TypeAlias = Callable[[str], bool] | PyTree | None
+
+
+def path_name(path: jax.tree_util.KeyPath) -> str:
+    """A leaf's path as users see it, such as `params/Dense_0/kernel`."""
+    return jax.tree_util.keystr(path, simple=True, separator="/") or "<root>"
+
+
+def named_leaves(
+    tree: PyTree, is_leaf: Callable[[Any], bool] | None = None
+) -> list[tuple[str, Any]]:
+    return [(path_name(p), leaf) for p, leaf in jax.tree.leaves_with_path(tree, is_leaf)]
+
+
+def at_least_float32(dtype: Any) -> np.dtype:
+    return np.dtype(np.float64 if jax.dtypes.canonicalize_dtype(dtype) == "float64" else np.float32)
+
+
+def is_float(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def require_count(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise EntrenarError(f"{name} must be a whole number of {minimum} or more, got {value!r}.")
+    return int(value)
+
+
+def require_scale(name: str, value: Any, *, allow_zero: bool) -> None:
+    """Checks a norm or a multiplier. A traced one has no value to check."""
+    if isinstance(value, jax.core.Tracer):
+        return
+    number = np.asarray(value)
+    numeric = number.shape == () and number.dtype.kind in "fiu"
+    if not (numeric and np.isfinite(number) and (number > 0 or (allow_zero and number == 0))):
+        rule = "zero or more" if allow_zero else "above zero"
+        raise EntrenarError(f"{name} must be a finite number {rule}, got {value!r}.")
+
+
+def count_examples(tree: PyTree, what: str) -> int:
+    """The length of the leading axis, which every leaf must share."""
+    leaves = named_leaves(tree)
+    if not leaves:
+        raise EntrenarError(f"The {what} holds no arrays. Pass an array, or a pytree of arrays.")
+    first, size = leaves[0][0], np.shape(leaves[0][1])[:1]
+    for name, leaf in leaves:
+        if np.ndim(leaf) == 0:
+            raise EntrenarError(
+                f"Leaf '{name}' of the {what} has no leading axis of examples. Every leaf must be "
+                "an array with one row per example; stack a list of examples with np.stack."
+            )
+        if np.shape(leaf)[:1] != size:
+            raise EntrenarError(
+                f"Leaf '{name}' of the {what} has {np.shape(leaf)[0]} rows, but '{first}' has "
+                f"{size[0]}. Every leaf must have one row per example."
+            )
+    return size[0]
+
+
+def host_arrays(data: PyTree) -> tuple[PyTree, int]:
+    """A data set as NumPy arrays, without a copy where it is one already, and its size."""
+    size = count_examples(data, "data")
+    if size == 0:
+        raise EntrenarError("The data holds no examples.")
+    arrays = jax.tree.map(np.asarray, data)
+    for name, leaf in named_leaves(arrays):
+        if not (leaf.dtype == bool or jnp.issubdtype(leaf.dtype, jnp.number)):
+            raise EntrenarError(
+                f"Leaf '{name}' of the data has type {leaf.dtype}. Encode it as numbers first."
+            )
+    return arrays, size
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Static:
+    """Carries a value through `jit` as part of the tree's structure."""
+
+    value: Any
+
+
+def _is_static(node: Any) -> bool:
+    return isinstance(node, Static)
+
+
+def hold_static(params: PyTree) -> PyTree:
+    """Wraps the leaves that are settings, not arrays, such as an Equinox model's activation."""
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+
+    def hold(leaf: Any) -> Any:
+        return leaf if hasattr(leaf, "dtype") and not isinstance(leaf, type) else Static(leaf)
+
+    def visit(node: Any) -> Any:
+        # A Python float is a parameter, except in an Equinox module, where it is a setting.
+        if isinstance(node, module):
+            return jax.tree.map(hold, node)
+        return node if isinstance(node, float) else hold(node)
+
+    return jax.tree.map(visit, params, is_leaf=lambda node: isinstance(node, module))
+
+
+def release_static(params: PyTree) -> PyTree:
+    """Undoes `hold_static`."""
+    return jax.tree.map(lambda x: x.value if _is_static(x) else x, params, is_leaf=_is_static)
+
+
+def drop_static(tree: PyTree) -> PyTree:
+    """Puts None for each held setting, as gradients have in Equinox."""
+    return jax.tree.map(lambda x: None if _is_static(x) else x, tree, is_leaf=_is_static)
+
+
+def trainable_flags(held: PyTree, frozen: Frozen) -> list[bool]:
+    """For each array of the parameters, whether it gets a gradient."""
+    leaves = named_leaves(held)
+    flags = [
+        not is_frozen and _can_train(name, jax.typeof(leaf).dtype)
+        for (name, leaf), is_frozen in zip(leaves, _frozen_flags(held, frozen), strict=True)
+    ]
+    if not any(flags):
+        raise EntrenarError(
+            "There is nothing to train: every parameter is frozen or not a floating-point array."
+        )
+    return flags
+
+
+def _frozen_flags(held: PyTree, frozen: Frozen) -> list[bool]:
+    if callable(frozen) and jax.tree_util.all_leaves([frozen]):
+        return [bool(frozen(name)) for name, _ in named_leaves(held)]
+    advice = (
+        "frozen must be a function from a path to a bool, such as "
+        "`lambda path: path.startswith('encoder/')`, or a tree of bools that is a prefix of params"
+    )
+    if not all(isinstance(flag, bool | np.bool_) for flag in jax.tree.leaves(frozen)):
+        raise EntrenarError(f"{advice}; got {frozen!r}.")
+    try:
+        spread = jax.tree.map(
+            lambda flag, part: jax.tree.map(lambda _: bool(flag), part),
+            frozen,
+            held,
+            is_leaf=lambda flag: flag is None,
+        )
+    except ValueError as error:
+        raise EntrenarError(f"{advice}. {error}") from None
+    return jax.tree.leaves(spread)
+
+
+def _can_train(name: str, dtype: Any) -> bool:
+    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        raise EntrenarError(
+            f"Parameter '{name}' is a random key, which would give every example and step the same "
+            "randomness. Write the loss as loss(params, example, key), or use ej.from_nnx."
+        )
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        raise EntrenarError(
+            f"Parameter '{name}' is complex, and clipping and noise are defined for real numbers. "
+            "Store its real and imaginary parts as two parameters."
+        )
+    return is_float(dtype)
+
+
+def select(items: list[Any], flags: list[bool]) -> list[Any]:
+    return [item for item, flag in zip(items, flags, strict=True) if flag]
+
+
+def fill(items: list[Any], flags: list[bool], selected: list[Any]) -> list[Any]:
+    """`items`, with the flagged ones replaced in order by `selected`."""
+    new = iter(selected)
+    return [next(new) if flag else item for item, flag in zip(items, flags, strict=True)]
