@@ -1,0 +1,104 @@
+"""A file and its overrides turned into a valid config, or into one error that names the line."""
+
+import difflib
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from entrenar_jax.errors import EntrenarError
+from entrenar_jax.experiment.document import Document, KeyPath, dotted, read_document
+from entrenar_jax.experiment.schema import CONFIG_VERSION, Config, Section
+
+_SHIPPED = Path(__file__).parent.parent / "configs"
+
+# By pydantic's error type, filled from the error's context.
+_RULES = {
+    "bool_type": "must be true or false",
+    "dict_type": "must hold keys",
+    "finite_number": "must be finite",
+    "float_type": "must be a number",
+    "greater_than": "must be above {gt:g}",
+    "greater_than_equal": "must be at least {ge:g}",
+    "int_type": "must be a whole number",
+    "less_than": "must be below {lt:.10g}",
+    "list_type": "must be a list in [brackets]",
+    "literal_error": "must be {expected}",
+    "model_type": "must hold keys",
+    "string_type": "must be text (put it in quotes)",
+    "too_long": "must have {max_length} items or fewer",
+    "too_short": "must have {min_length} or more items",
+}
+_HINTS = {
+    ("version",): f" Write `version: {CONFIG_VERSION}`.",
+    ("privacy",): " Give epsilon, delta and max_grad_norm, or `privacy: null` for no privacy.",
+}
+
+
+def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
+    """Read `path`, apply each `a.b=value` in order, and validate the result."""
+    document = read_document(path)
+    for assignment in overrides:
+        document.override(assignment)
+    try:
+        return Config.model_validate(document.values)
+    except ValidationError as error:
+        raise EntrenarError(_describe(min(error.errors(), key=_rank), document)) from None
+
+
+def shipped_config(path: Path) -> Path | None:
+    """The package's copy of `configs/NAME.yaml`, if `path` has that form and does not exist."""
+    if path.parent != Path("configs") or path.exists():
+        return None
+    shipped = _SHIPPED / path.name
+    return shipped if shipped.is_file() else None
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the closest valid name, or all of them if none is close."""
+    valid = list(valid)
+    close = difflib.get_close_matches(name.lower(), valid, n=1)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(valid)}."
+
+
+def _rank(error: Any) -> int:
+    # Causes first: a later version brings unknown keys, and a misspelt key leaves one missing.
+    if error["loc"] == ("version",) and error["type"] != "missing":
+        return 0
+    return 1 if error["type"] == "extra_forbidden" else 2
+
+
+def _describe(error: Any, document: Document) -> str:
+    path, kind, context = error["loc"], error["type"], error.get("ctx", {})
+    if kind == "extra_forbidden":
+        problem = f"is not a key. {nearest(path[-1], _keys_at(path[:-1]))}"
+    elif kind == "missing":
+        problem = f"is required.{_HINTS.get(path, '')}"
+    elif kind == "value_error":
+        problem = f"{context['error']}."
+    else:
+        rule = _RULES[kind].format(**context) if kind in _RULES else f"is invalid ({error['msg']})"
+        problem = f"{rule}, got {_shown(error['input'])}.{_HINTS.get(path, '')}"
+    return f"{document.place(path)}: {dotted(path)} {problem}"
+
+
+def _keys_at(path: KeyPath) -> Iterable[str]:
+    section: Any = Config
+    for key in path:
+        # A key that is no field is a name that the user chose, such as a column's.
+        if isinstance(section, type) and issubclass(section, Section):
+            section = section.model_fields[str(key)].annotation
+        else:
+            section = get_args(section)[-1]
+        if type(None) in get_args(section):
+            section = get_args(section)[0]
+    return section.model_fields
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list | dict) and len(value) > 0:
+        return f"a {'list' if isinstance(value, list) else 'mapping'} of {len(value)}"
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 60 else f"{text[:57]}..."
