@@ -1,0 +1,98 @@
+"""The `entrenar-jax` command, and how it reports what goes wrong."""
+
+import codecs
+import io
+import sys
+import warnings
+from importlib import metadata
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from entrenar_jax.cli.accounting import calibrate, epsilon
+from entrenar_jax.cli.train import train
+from entrenar_jax.errors import EntrenarError, PrivacyWarning
+
+_INTERRUPTED = 130
+_SPELLINGS = {"ε": "epsilon", "δ": "delta", "σ": "sigma", "≤": "<=", "≥": ">="}
+
+# No pretty exceptions: they can show local variables, and so keys and training rows.
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command()(train)
+app.command()(epsilon)
+app.command()(calibrate)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"entrenar-jax {metadata.version('entrenar-jax')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Differentially private training with JAX, under an enforced privacy budget."""
+
+
+def main() -> None:
+    """Run the command line. Bad input ends in one line on stderr, not a traceback."""
+    _tolerate_any_terminal()
+    with warnings.catch_warnings():
+        _print_privacy_warnings_plainly()
+        try:
+            app(prog_name="entrenar-jax")
+        except EntrenarError as error:
+            _exit(f"Error: {error}", 1)
+        except OSError as error:
+            where = f"{error.filename}: " if error.filename else ""
+            _exit(f"Error: {where}{error.strerror or error}", 1)
+        except KeyboardInterrupt:
+            _exit("Interrupted.", _INTERRUPTED)
+        except SystemExit as stop:
+            # Within a command, typer turns Ctrl-C into this status and says nothing.
+            if stop.code == _INTERRUPTED:
+                _exit("Interrupted.", _INTERRUPTED)
+            raise
+
+
+def _exit(message: str, status: int) -> NoReturn:
+    _print_line(message)
+    sys.exit(status)
+
+
+def _print_line(message: str) -> None:
+    # Messages quote users' text, which may hold line breaks or terminal escapes.
+    print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in message), file=sys.stderr)
+
+
+def _print_privacy_warnings_plainly() -> None:
+    show_other = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *rest: Any, **options: Any) -> None:
+        if issubclass(category, PrivacyWarning):
+            _print_line(f"Warning: {message}")
+        else:
+            show_other(message, category, *rest, **options)
+
+    # Ahead of the environment's filters, so that PYTHONWARNINGS=ignore hides no privacy warning.
+    warnings.simplefilter("default", PrivacyWarning)
+    warnings.showwarning = show
+
+
+def _tolerate_any_terminal() -> None:
+    codecs.register_error("entrenar_jax.spell", _spell)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="entrenar_jax.spell")
+
+
+def _spell(error: UnicodeError) -> tuple[str, int]:
+    if not isinstance(error, UnicodeEncodeError):
+        raise error
+    text = error.object[error.start : error.end]
+    return "".join(_SPELLINGS.get(c, ascii(c)[1:-1]) for c in text), error.end
