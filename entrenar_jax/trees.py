@@ -1,7 +1,6 @@
 """What the library asks of parameter trees and batches."""
 
 import dataclasses
-import numbers
 import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from entrenar_jax import checks
 from entrenar_jax.errors import EntrenarError
 
 PyTree: TypeAlias = Any
@@ -36,20 +36,14 @@ def is_float(dtype: Any) -> bool:
 
 
 def require_count(name: str, value: Any, minimum: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
-        raise EntrenarError(f"{name} must be a whole number of {minimum} or more, got {value!r}.")
-    return int(value)
+    return checks.count(name, value, least=minimum)
 
 
 def require_scale(name: str, value: Any, *, allow_zero: bool) -> None:
-    """Checks a norm or a multiplier. A traced one has no value to check."""
-    if isinstance(value, jax.core.Tracer):
-        return
-    number = np.asarray(value)
-    numeric = number.shape == () and number.dtype.kind in "fiu"
-    if not (numeric and np.isfinite(number) and (number > 0 or (allow_zero and number == 0))):
-        rule = "zero or more" if allow_zero else "above zero"
-        raise EntrenarError(f"{name} must be a finite number {rule}, got {value!r}.")
+    """Checks a norm or a multiplier that may be an array. A traced one has no value to check."""
+    if not isinstance(value, jax.core.Tracer):
+        check = checks.non_negative if allow_zero else checks.positive
+        check(name, value.item() if getattr(value, "shape", None) == () else value)
 
 
 def count_examples(tree: PyTree, what: str) -> int:

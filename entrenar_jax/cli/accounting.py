@@ -9,8 +9,9 @@ from typing import Annotated
 
 import typer
 
+from entrenar_jax import checks
 from entrenar_jax.errors import EntrenarError, PrivacyWarning
-from entrenar_jax.privacy import accounting, checks, search
+from entrenar_jax.privacy import accounting, search
 from entrenar_jax.privacy.config import (
     DpSgdConfig,
     PrivacyBudget,

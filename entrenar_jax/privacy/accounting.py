@@ -7,7 +7,7 @@ import functools
 import logging
 import math
 
-from entrenar_jax.privacy import checks
+from entrenar_jax import checks
 
 MAX_NOISE = 1e7
 """More noise than this is accounted as this much, since float64 cannot resolve its privacy loss."""

@@ -9,7 +9,7 @@ import bisect
 import functools
 import math
 
-from entrenar_jax.privacy import checks
+from entrenar_jax import checks
 
 NOISE_RADIUS = 11.5
 """A pair of noise values is Gaussian up to this radius, in standard deviations."""

@@ -7,8 +7,9 @@ import math
 import warnings
 from typing import Self, final
 
+from entrenar_jax import checks
 from entrenar_jax.errors import EntrenarError, PrivacyWarning
-from entrenar_jax.privacy import accounting, charges, checks, search, strict_json
+from entrenar_jax.privacy import accounting, charges, search, strict_json
 
 _VERSION = 1
 

@@ -7,8 +7,9 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Self, final
 
+from entrenar_jax import checks
 from entrenar_jax.errors import EntrenarError
-from entrenar_jax.privacy import charges, checks, search, strict_json
+from entrenar_jax.privacy import charges, search, strict_json
 from entrenar_jax.privacy.config import DpSgdConfig, PrivacyBudget, delta_is_large
 
 _VERSION = 1

@@ -8,7 +8,7 @@ from typing import Any, final
 import jax
 import numpy as np
 
-from entrenar_jax import trees
+from entrenar_jax import checks, trees
 from entrenar_jax.errors import EntrenarError
 from entrenar_jax.privacy.charges import batch_capacity
 from entrenar_jax.privacy.config import DpSgdConfig
@@ -70,8 +70,8 @@ def poisson_batches(
         start_step: The step of the first, to go on from a state that has taken that many.
     """
     require_config(privacy)
-    steps = trees.require_count("steps", steps, minimum=0)
-    start = trees.require_count("start_step", _concrete(start_step), minimum=0)
+    steps = checks.count("steps", steps)
+    start = checks.count("start_step", start_step)
     if start + steps > np.iinfo(np.int32).max:
         raise EntrenarError(f"start_step + steps must be below 2**31, got {start + steps}.")
     arrays, size = trees.host_arrays(data)
@@ -85,11 +85,6 @@ def poisson_batches(
         return Batch(padded, np.arange(capacity) < len(rows), np.int32(step), rate, size, secure)
 
     return map(draw, range(start, start + steps))
-
-
-def _concrete(step: Any) -> Any:
-    """Lets `start_step=state.step` work."""
-    return step.item() if isinstance(step, jax.Array) and step.shape == () else step
 
 
 def _sample_rows(uniform: np.ndarray, rate: float, size: int) -> np.ndarray:

@@ -7,6 +7,7 @@ value that they return.
 import decimal
 import math
 from collections.abc import Callable
+from typing import Any
 
 from entrenar_jax.errors import EntrenarError
 from entrenar_jax.privacy.accounting import MAX_NOISE
@@ -26,7 +27,7 @@ def most_steps(epsilon: Callable[[int], float], limit: float) -> int:
         # Epsilon mostly grows like the root of the steps, or faster.
         growth = 2 * min(limit / spent, 8.0) ** 2 if spent else 128
         low, high = high, min(math.ceil(high * growth), MAX_STEPS)
-    root = optimize.brentq(
+    root: Any = optimize.brentq(
         lambda steps: _excess(epsilon(round(steps)), limit), low, high, xtol=1, maxiter=500
     )
     steps = round(root)
@@ -52,7 +53,7 @@ def least_noise(epsilon: Callable[[float], float], limit: float) -> float:
         low, high = high, min(high * 4, MAX_NOISE)
     while epsilon(low) <= limit:
         low, high = low / 1.5, low
-    root = optimize.brentq(
+    root: Any = optimize.brentq(
         lambda noise: _excess(epsilon(noise), limit), low, high, rtol=5e-6, maxiter=500
     )
     noise, raise_by = round_up(root), 1e-6

@@ -5,8 +5,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from entrenar_jax import checks
 from entrenar_jax.errors import EntrenarError
-from entrenar_jax.privacy import checks
 
 
 def load(text: str | bytes, what: str, newest_version: int) -> dict[str, Any]:

@@ -7,16 +7,21 @@ import jax
 import jax.numpy as jnp
 
 from entrenar_jax.errors import EntrenarError, PrivacyWarning
-from entrenar_jax.privacy.charges import batch_capacity
+from entrenar_jax.privacy.charges import MAX_PARAMETERS, batch_capacity
 from entrenar_jax.privacy.config import DpSgdConfig, require_accountable, warn_if_delta_is_large
 from entrenar_jax.privacy.sampling import Batch
 from entrenar_jax.random import keys
 from entrenar_jax.training.state import Flag
+from entrenar_jax.trees import PyTree
+
+# Well inside float32, in which smaller noise would flush to zero and larger would overflow.
+_NOISE_STD_RANGE = (1e-30, 1e30)
 
 
 class Guard:
     def __init__(self, privacy: DpSgdConfig, num_examples: int) -> None:
         require_accountable(privacy, 1)
+        _require_noise_in_range(privacy)
         warn_if_delta_is_large(privacy.budget.delta, num_examples)
         rate = float(privacy.sample_rate)
         self._sampling = (
@@ -28,19 +33,28 @@ class Guard:
         if self._limit == 0:
             warnings.warn(no_step_allowed(privacy), PrivacyWarning, stacklevel=3)
 
+    def check_parameters(self, trained: PyTree) -> None:
+        """Refuses more noise values a step than the charge for their tails allows for."""
+        count = sum(leaf.size for leaf in jax.tree.leaves(trained))
+        if count > MAX_PARAMETERS:
+            raise EntrenarError(
+                f"The accounting covers at most {MAX_PARAMETERS:,} trained parameters, got "
+                f"{count:,}. Freeze part of the model."
+            )
+
     def check_batch(self, batch: Any) -> None:
-        """Refuses, while the step is traced, a batch that was not drawn as the accounting assumes."""
+        """Refuses, while the step is traced, a batch not drawn as the accounting assumes."""
         if not isinstance(batch, Batch):
             raise EntrenarError(
-                f"A private step needs a batch from ej.poisson_batches, got {type(batch).__name__}. "
-                "Its epsilon holds only for Poisson sampling, not for shuffled or fixed batches."
+                f"A private step needs a batch from ej.poisson_batches, got {type(batch).__name__}"
+                ". Its epsilon holds only for Poisson sampling, not for shuffled or fixed batches."
             )
         drawn = (batch.sample_rate, batch.num_examples, *batch.mask.shape)
         if drawn != self._sampling or batch.mask.dtype != bool or batch.step.shape != ():
             raise EntrenarError(
-                f"The batch was drawn with (sample_rate, num_examples, capacity) = {drawn}, but the "
-                f"step accounts for {self._sampling}. Give poisson_batches the step's config and "
-                "all of the data, and pass its batches on one at a time."
+                f"The batch was drawn with (sample_rate, num_examples, capacity) = {drawn}, but "
+                f"the step accounts for {self._sampling}. Give poisson_batches the step's config "
+                "and all of the data, and pass its batches on one at a time."
             )
 
     def review(self, step: jax.Array, batch: Batch, key: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -56,6 +70,15 @@ class Guard:
             + (applied & weak) * int(Flag.WEAK_KEY)
         )
         return applied, flags.astype(jnp.int32)
+
+
+def _require_noise_in_range(privacy: DpSgdConfig) -> None:
+    least, most = _NOISE_STD_RANGE
+    if privacy.noise_multiplier and not least <= privacy.noise_std() <= most:
+        raise EntrenarError(
+            f"noise_multiplier * max_grad_norm must be from {least:g} to {most:g} for float32 to "
+            f"hold the noise, got {privacy.noise_std():g}. Bring max_grad_norm nearer to 1."
+        )
 
 
 def no_step_allowed(privacy: DpSgdConfig) -> str:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from entrenar_jax import trees
+from entrenar_jax import checks, trees
 from entrenar_jax.errors import EntrenarError, PrivacyWarning
 from entrenar_jax.privacy.config import DpSgdConfig, require_accountable
 from entrenar_jax.privacy.record import CAVEATS, PrivacyRecord
@@ -70,11 +70,11 @@ def fit(
         evaluate: Called on the final parameters. The data that it reads is not covered.
         progress: Show the step and the privacy spent on standard error.
     """
-    steps = trees.require_count("steps", steps, minimum=0)
+    steps = checks.count("steps", steps)
     data, size = trees.host_arrays(data)
     key = keys.secure_key() if key is None else keys.as_key(key)
     if privacy is None:
-        batch_size = 256 if batch_size is None else trees.require_count("batch_size", batch_size)
+        batch_size = 256 if batch_size is None else checks.count("batch_size", batch_size, least=1)
         batches, allowed = _shuffled_batches(data, size, min(batch_size, size), key), steps
     else:
         allowed = _review(privacy, steps, key, batch_size)
@@ -131,7 +131,7 @@ def _review(privacy: DpSgdConfig, steps: int, key: jax.Array, batch_size: int | 
 
 
 def _shuffled_batches(data: PyTree, size: int, batch_size: int, key: jax.Array) -> Iterator[PyTree]:
-    """Each epoch holds every example once. What is left of one starts the next one's first batch."""
+    """Each epoch holds every example once. What is left of one starts the next one's batch."""
     random, rows = HostRandom(key, "shuffle"), np.zeros(0, np.int64)
     for epoch in itertools.count():
         rows = np.concatenate([rows, np.argsort(random.uniform(epoch, size))])

@@ -4,7 +4,7 @@ It shows no times: how long a step takes depends on the batch's true size, which
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -16,7 +16,7 @@ _REPORTS = 10
 
 
 @contextlib.contextmanager
-def show_progress(steps: int, privacy: DpSgdConfig | None) -> Iterator[Callable[[int], None]]:
+def show_progress(steps: int, privacy: DpSgdConfig | None) -> Generator[Callable[[int], None]]:
     """Gives a function to call after each step: a bar on a terminal, and ten lines elsewhere."""
     console = Console(stderr=True, highlight=False, markup=False)
     columns = (

@@ -5,6 +5,7 @@ import enum
 from typing import Any, Self, final
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from entrenar_jax import trees
@@ -15,7 +16,7 @@ from entrenar_jax.trees import PyTree
 
 
 class Flag(enum.IntFlag):
-    """What has happened to a state at some step. The names are the codes of the record's caveats."""
+    """What has happened to a state at some step. Each name is the code of a caveat."""
 
     BUDGET_SPENT = 1
     BATCH_OUT_OF_ORDER = 2
@@ -56,7 +57,21 @@ class TrainState:
 
     def with_params(self, params: PyTree) -> Self:
         """A copy with other parameters, such as projected ones. The privacy spent is kept."""
-        return dataclasses.replace(self, _params=trees.hold_static(params))
+        import chex  # Slow to load, and seldom needed.
+
+        held = strongly_typed(trees.hold_static(params))
+        try:
+            chex.assert_trees_all_equal_shapes_and_dtypes(held, self._params)
+        except AssertionError as error:
+            raise EntrenarError(
+                f"with_params needs the tree, shapes and types of state.params. {error}"
+            ) from None
+        return dataclasses.replace(self, _params=held)
+
+
+def strongly_typed(tree: PyTree) -> PyTree:
+    """Arrays typed as a step's results are, so that the second step does not compile again."""
+    return jax.tree.map(lambda x: jnp.asarray(x, jax.typeof(x).dtype), tree)
 
 
 def with_flags(state: TrainState, flags: Any) -> TrainState:

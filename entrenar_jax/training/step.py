@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from entrenar_jax import trees
+from entrenar_jax import checks, trees
 from entrenar_jax.errors import EntrenarError
 from entrenar_jax.per_example.gradients import loss_arguments
 from entrenar_jax.per_example.plan import Plan, split_loss
@@ -18,7 +18,7 @@ from entrenar_jax.privacy.sampling import Batch, require_config
 from entrenar_jax.random import keys
 from entrenar_jax.training.gradients import masked_mean, plain_gradient, private_gradient
 from entrenar_jax.training.guard import Guard
-from entrenar_jax.training.state import Flag, Mechanism, TrainState, with_flags
+from entrenar_jax.training.state import Flag, Mechanism, TrainState, strongly_typed, with_flags
 from entrenar_jax.trees import Frozen, PyTree
 
 
@@ -59,10 +59,10 @@ def make_train_step(
     guard = None
     if privacy is not None:
         require_config(privacy)
-        num_examples = trees.require_count("num_examples", num_examples)
+        num_examples = checks.count("num_examples", num_examples, least=1)
         guard = Guard(privacy, num_examples)
     if chunk_size is not None:
-        trees.require_count("chunk_size", chunk_size)
+        checks.count("chunk_size", chunk_size, least=1)
     mechanism = Mechanism(privacy, None if privacy is None else num_examples)
     takes_key = _takes_key(loss) if has_key is None else has_key
     reports = privacy is None or unprotected_metrics
@@ -73,12 +73,11 @@ def make_train_step(
         return value, report if reports else {}
 
     def init(params: PyTree) -> TrainState:
-        # An explicit dtype makes the arrays strongly typed, as the step's results are.
-        held = jax.tree.map(
-            lambda x: jnp.asarray(x, jax.typeof(x).dtype), trees.hold_static(params)
-        )
-        opt_state = optimizer.init(_trained_part(held, trees.trainable_flags(held, frozen)))
-        opt_state = jax.tree.map(lambda x: jnp.asarray(x, jax.typeof(x).dtype), opt_state)
+        held = strongly_typed(trees.hold_static(params))
+        trained = _trained_part(held, trees.trainable_flags(held, frozen))
+        if guard:
+            guard.check_parameters(trained)
+        opt_state = strongly_typed(optimizer.init(trained))
         return TrainState(jnp.int32(0), opt_state, held, jnp.int32(0), mechanism)
 
     @jax.jit
@@ -144,7 +143,7 @@ def _check_state(state: Any, mechanism: Mechanism) -> None:
         raise EntrenarError(
             f"This state was trained with {state._mechanism}, but the step has {mechanism}. The "
             "accounting holds only for settings fixed in advance. To start a separate run, whose "
-            "privacy adds to this one's, call init(state.params)."
+            "privacy adds to this one's, call init(state.params) and use a fresh key."
         )
 
 

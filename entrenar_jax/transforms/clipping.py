@@ -34,11 +34,11 @@ def clip_per_example(max_grad_norm: float) -> optax.GradientTransformation:
     """
     trees.require_scale("max_grad_norm", max_grad_norm, allow_zero=False)
 
-    def init(params: PyTree) -> ClipState:
+    def init(params: PyTree) -> Any:
         _refuse_part_of_a_model(params)
         return ClipState(record_shapes(params))
 
-    def update(updates: PyTree, state: ClipState, params: PyTree = None) -> tuple[PyTree, Any]:
+    def update(updates: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
         _refuse_part_of_a_model(updates)
         _check_shapes(updates, state.shapes)
         leaves, treedef = jax.tree.flatten(updates, is_per_example)
@@ -82,7 +82,7 @@ def _check_shapes(updates: PyTree, shapes: trees.Static) -> None:
             )
         if not is_per_example(leaf) and not trees.is_float(jnp.result_type(leaf)):
             raise EntrenarError(
-                f"Gradient '{name}' has type {jnp.result_type(leaf)}; it must be real floating point."
+                f"Gradient '{name}' has type {jnp.result_type(leaf)}; it must be a real float."
             )
     plain = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(np.shape(x), bool), updates, is_leaf=is_per_example

@@ -1,4 +1,4 @@
-"""Checks on privacy settings. Each returns a plain Python value or names the field at fault."""
+"""Checks on settings, free of JAX. Each returns a plain Python value or names what is wrong."""
 
 import contextlib
 import math
