@@ -1,0 +1,69 @@
+"""Times a private step against a plain one, jax_privacy and Opacus, on a GPU if JAX finds one."""
+
+import argparse
+import importlib.util
+import json
+import shutil
+import sys
+from pathlib import Path
+
+from benchmarks import machine, report, worker
+from benchmarks.agreement import DisagreementError
+from benchmarks.compare import OWN, PEERS, compare
+from benchmarks.workloads import WORKLOADS
+
+_PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+
+
+def _arguments():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add, methods = parser.add_argument, [*OWN, *PEERS]
+    add("--workloads", nargs="+", choices=WORKLOADS, help="default: all, but gpt2 only on a GPU")
+    add("--methods", nargs="+", choices=methods, default=methods, help="default: all")
+    add("--rounds", type=int, default=5, help="turns that each method gets (default: 5)")
+    add("--out", type=Path, default=Path("runs/benchmarks"), help="default: runs/benchmarks")
+    add("--docs", action="store_true", help="also update docs/benchmarks.md and its plot")
+    add("--results", type=Path, help="measure nothing, and report an earlier run's results.json")
+    args = parser.parse_args()
+    # Whatever would stop the report is found now, not after the measuring.
+    if args.rounds < 1:
+        parser.error(f"--rounds must be at least 1, got {args.rounds}")
+    if args.results and not args.results.is_file():
+        parser.error(f"--results: there is no file {args.results}")
+    if not importlib.util.find_spec("matplotlib"):
+        parser.error("the plot needs matplotlib. Run: pip install -e '.[benchmark]'")
+    if args.docs:
+        try:
+            report.splice(_PAGE.read_text("utf-8"), "")
+        except (OSError, ValueError) as error:
+            parser.error(f"--docs cannot update {_PAGE}: {error}")
+    return args
+
+
+def _measure(args):
+    results = worker.call_once(machine.describe) | {"rounds": args.rounds, "workloads": {}}
+    gpu, methods = results["gpu"], [m for m in (*OWN, *PEERS) if m in args.methods]
+    for name in args.workloads or [name for name in WORKLOADS if gpu or name != "gpt2"]:
+        results["workloads"][name] = compare(name, methods, gpu=gpu, rounds=args.rounds)
+        (args.out / "results.json").write_text(json.dumps(results, indent=2) + "\n")
+    return results
+
+
+def main():
+    args = _arguments()
+    args.out.mkdir(parents=True, exist_ok=True)
+    try:
+        results = json.loads(args.results.read_text()) if args.results else _measure(args)
+    except DisagreementError as error:
+        sys.exit(str(error))
+    text = report.markdown(results)
+    print(text)
+    (args.out / "results.md").write_text(text, "utf-8")
+    report.plot(results, args.out / "results.png")
+    if args.docs:
+        _PAGE.write_text(report.splice(_PAGE.read_text("utf-8"), text), "utf-8")
+        shutil.copyfile(args.out / "results.png", _PAGE.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""A whole private step in Opacus, set up by its `PrivacyEngine`."""
+
+import time
+import warnings
+
+import torch
+from opacus import PrivacyEngine
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from benchmarks import machine
+from benchmarks.jax_methods import LEARNING_RATE, NOISE_MULTIPLIER
+from benchmarks.torch_models import Twin, inputs_and_labels
+
+
+class OpacusStep:
+    """Has the methods of `jax_methods.Program`. `mode` is "hooks" or "ghost"."""
+
+    def __init__(self, case, gpu, mode):
+        warnings.filterwarnings("ignore", "Secure RNG turned off|Full backward hook is firing")
+        torch.set_num_threads(machine.cores())
+        torch.backends.cuda.matmul.fp32_precision = "ieee"
+        torch.backends.cudnn.conv.fp32_precision = "ieee"
+        torch.backends.cudnn.benchmark = True
+        device = "cuda" if gpu else "cpu"
+        self._gpu, self._ghost = gpu, mode == "ghost"
+        self._twin = Twin(case.workload, case.params)
+        self._x, self._y = inputs_and_labels(case.batch, device)
+        model, criterion = self._twin.model.to(device), nn.CrossEntropyLoss()
+        self._model, self._optimizer, *rest = PrivacyEngine().make_private(
+            module=model,
+            optimizer=torch.optim.SGD(model.parameters(), LEARNING_RATE),
+            criterion=criterion,
+            data_loader=DataLoader(TensorDataset(self._x, self._y), batch_size=len(self._x)),
+            noise_multiplier=NOISE_MULTIPLIER,
+            max_grad_norm=case.max_grad_norm,
+            poisson_sampling=False,
+            grad_sample_mode=mode,
+        )
+        self._criterion = rest[0] if self._ghost else criterion
+        self._first_sum = None
+
+    def compile(self):
+        return {}
+
+    def run(self):
+        self._wait()
+        start = time.perf_counter()
+        self._optimizer.zero_grad(set_to_none=True)
+        logits = self._model(self._x)
+        # The shape tells ghost clipping that an example is a sequence, not a token.
+        shape = {"shape": logits.shape} if self._ghost and logits.ndim == 3 else {}
+        self._criterion(logits.flatten(0, -2), self._y.flatten(), **shape).backward()
+        self._optimizer.step()
+        self._wait()
+        seconds = time.perf_counter() - start
+        if self._first_sum is None:
+            self._first_sum = self._twin.as_tree(lambda parameter: parameter.summed_grad.clone())
+        return [seconds]
+
+    def clipped_sum(self):
+        """Of the first step: later ones start from other weights."""
+        return self._first_sum
+
+    def allocator_peak(self):
+        return torch.cuda.max_memory_allocated()
+
+    def _wait(self):
+        if self._gpu:
+            torch.cuda.synchronize()
