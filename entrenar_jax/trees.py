@@ -35,10 +35,6 @@ def is_float(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 
-def require_count(name: str, value: Any, minimum: int = 1) -> int:
-    return checks.count(name, value, least=minimum)
-
-
 def require_scale(name: str, value: Any, *, allow_zero: bool) -> None:
     """Checks a norm or a multiplier that may be an array. A traced one has no value to check."""
     if not isinstance(value, jax.core.Tracer):

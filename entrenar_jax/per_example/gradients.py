@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from entrenar_jax import trees
+from entrenar_jax import checks, trees
 from entrenar_jax.errors import EntrenarError
 from entrenar_jax.per_example.blocks import PerExample, make_seal
 from entrenar_jax.per_example.clipping import ClippedSum
@@ -75,7 +75,7 @@ def clipped_grad(
     """
     trees.require_scale("max_grad_norm", max_grad_norm, allow_zero=False)
     if chunk_size is not None:
-        trees.require_count("chunk_size", chunk_size)
+        checks.count("chunk_size", chunk_size, least=1)
 
     def compute(held: PyTree, examples: tuple[PyTree, ...], mask: jax.Array) -> Any:
         plan = Plan(loss, held, examples, has_aux=has_aux, frozen=frozen)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from entrenar_jax import trees
+from entrenar_jax import checks, trees
 from entrenar_jax.errors import EntrenarError
 from entrenar_jax.random import keys, normal
 from entrenar_jax.transforms.shapes import is_per_example, record_shapes, with_shapes
@@ -33,7 +33,7 @@ def add_noise(
     trees.require_scale("noise_multiplier", noise_multiplier, allow_zero=True)
     trees.require_scale("max_grad_norm", max_grad_norm, allow_zero=False)
     if not isinstance(stream, jax.Array):
-        stream = trees.require_count("stream", stream, minimum=0)
+        stream = checks.count("stream", stream)
 
     def init(params: PyTree) -> NoiseState:
         return NoiseState(jnp.zeros((), jnp.uint32), record_shapes(params))
