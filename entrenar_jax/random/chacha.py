@@ -1,4 +1,4 @@
-"""The ChaCha20 block function of RFC 8439, for many counters at once."""
+"""The ChaCha20 block function of RFC 8439: one form that compiles fast, and one that runs fast."""
 
 from collections.abc import Sequence
 
@@ -38,3 +38,21 @@ def blocks(key: jax.Array, nonce: jax.Array, count: int) -> jax.Array:
 
     rows = lax.fori_loop(0, 20, one_round, list(start.reshape(4, 4, count)))
     return jnp.concatenate(rows) + start
+
+
+@jax.jit
+def _double_round(words: list[jax.Array]) -> list[jax.Array]:
+    for slant in (0, 1):
+        for column in range(4):
+            slots = [4 * row + (column + slant * row) % 4 for row in range(4)]
+            mixed = dict(zip(slots, _quarter_round(*(words[i] for i in slots)), strict=True))
+            words = [mixed.get(i, word) for i, word in enumerate(words)]
+    return words
+
+
+def unrolled_block(*inputs: jax.Array) -> list[jax.Array]:
+    """A block's 16 words, entry by entry, from 8 words of key, the counter and 3 of nonce."""
+    words = start = jnp.broadcast_arrays(*_CONSTANTS, *inputs)
+    for _ in range(10):
+        words = _double_round(words)
+    return [a + b for a, b in zip(words, start, strict=True)]
