@@ -20,7 +20,7 @@ def _arguments():
     add, methods = parser.add_argument, [*OWN, *PEERS]
     add("--workloads", nargs="+", choices=WORKLOADS, help="default: all, but gpt2 only on a GPU")
     add("--methods", nargs="+", choices=methods, default=methods, help="default: all")
-    add("--rounds", type=int, default=5, help="turns that each method gets (default: 5)")
+    add("--rounds", type=int, default=4, help="turns that each method gets (default: 4)")
     add("--out", type=Path, default=Path("runs/benchmarks"), help="default: runs/benchmarks")
     add("--docs", action="store_true", help="also update docs/benchmarks.md and its plot")
     add("--results", type=Path, help="measure nothing, and report an earlier run's results.json")
@@ -43,6 +43,8 @@ def _arguments():
 def _measure(args):
     results = worker.call_once(machine.describe) | {"rounds": args.rounds, "workloads": {}}
     gpu, methods = results["gpu"], [m for m in (*OWN, *PEERS) if m in args.methods]
+    if {"ours", "ours_poisson"} & {*methods} and "ours_gradient" not in methods:
+        methods.insert(0, "ours_gradient")  # It is what the check of our clipped sum reads.
     for name in args.workloads or [name for name in WORKLOADS if gpu or name != "gpt2"]:
         results["workloads"][name] = compare(name, methods, gpu=gpu, rounds=args.rounds)
         (args.out / "results.json").write_text(json.dumps(results, indent=2) + "\n")

@@ -27,16 +27,18 @@ def _repeated(batch, times):
 class Program:
     """A jitted function of `(state, batch, *rest)`. Only a step replaces its state."""
 
-    def __init__(self, function, state, batch, *rest, is_step, clipped_sum=None):
+    def __init__(self, function, state, batch, *rest, is_step):
         self._function = jax.jit(function, donate_argnums=(0,) if is_step else ())
-        # A copy owns its memory. One that shared NumPy's could not be donated.
-        self._state = jax.tree.map(jnp.copy, jax.device_put(state))
-        self._batch, self._rest = jax.device_put((batch, rest))
-        self._is_step, self._clipped_sum = is_step, clipped_sum
+        # Memory shared with a NumPy array could not be donated.
+        self._state, self._batch, self._rest = jax.device_put((state, batch, rest), may_alias=False)
+        self._is_step = is_step
+
+    def lower(self):
+        return self._function.lower(self._state, self._batch, *self._rest)
 
     def compile(self):
         start = time.perf_counter()
-        self._compiled = self._function.lower(self._state, self._batch, *self._rest).compile()
+        self._compiled = self.lower().compile()
         seconds = time.perf_counter() - start
         memory = self._compiled.memory_analysis()
         held = memory.argument_size_in_bytes + memory.output_size_in_bytes
@@ -54,7 +56,8 @@ class Program:
         return [seconds]
 
     def clipped_sum(self):
-        return jax.device_get(self._clipped_sum() if self._is_step else self._timed(self._batch)[1])
+        """Of a gradient only: a step gives its sum with noise."""
+        return jax.device_get(self._timed(self._batch)[1])
 
     def _timed(self, batch):
         jax.block_until_ready(batch)
@@ -89,18 +92,21 @@ def _mean_gradient(loss):
     return jax.grad(lambda params, batch: jax.vmap(loss, (None, 0))(params, batch).mean())
 
 
+def _step(gradient, optimizer, params, batch):
+    def step(state, batch):
+        params, opt_state = state
+        updates, opt_state = optimizer.update(gradient(params, batch), opt_state)
+        return optax.apply_updates(params, updates), opt_state
+
+    return Program(step, (params, optimizer.init(params)), batch, is_step=True)
+
+
 def plain_gradient(loss, params, batch, norm):
     return Program(_mean_gradient(loss), params, batch, is_step=False)
 
 
 def plain(loss, params, batch, norm):
-    optimizer = optax.sgd(LEARNING_RATE)
-
-    def step(state, batch):
-        updates, opt_state = optimizer.update(_mean_gradient(loss)(state[0], batch), state[1])
-        return optax.apply_updates(state[0], updates), opt_state
-
-    return Program(step, (params, optimizer.init(params)), batch, is_step=True)
+    return _step(_mean_gradient(loss), optax.sgd(LEARNING_RATE), params, batch)
 
 
 def ours_gradient(loss, params, batch, norm):
@@ -130,42 +136,37 @@ def ours_poisson(loss, params, batch, norm):
     return _ours(loss, params, _repeated(batch, 100), norm, 0.01, [1 / 8, 3 / 8, 5 / 8, 7 / 8])
 
 
+def _peer_clipped_grad(loss, batch, norm, microbatch_size):
+    from jax_privacy import clipped_grad
+
+    size = microbatch_size if microbatch_size < _size(batch) else None
+    return clipped_grad(loss, l2_clip_norm=norm, keep_batch_dim=False, microbatch_size=size)
+
+
+def jax_privacy_gradient(loss, params, batch, norm, microbatch_size):
+    clipped = _peer_clipped_grad(loss, batch, norm, microbatch_size)
+    return Program(lambda *args: clipped(*args), params, batch, is_step=False)
+
+
 def jax_privacy(loss, params, batch, norm, microbatch_size):
-    from jax_privacy import clipped_grad, noise_addition
+    from jax_privacy.noise_addition import gaussian_privatizer
 
-    size = _size(batch)
-    clipped = clipped_grad(
-        loss,
-        l2_clip_norm=norm,
-        normalize_by=size,
-        keep_batch_dim=False,
-        microbatch_size=microbatch_size if microbatch_size < size else None,
+    clipped = _peer_clipped_grad(loss, batch, norm, microbatch_size)
+    noise = gaussian_privatizer(stddev=NOISE_MULTIPLIER * clipped.sensitivity())
+    return _step(
+        clipped, optax.chain(noise, optax.sgd(LEARNING_RATE / _size(batch))), params, batch
     )
-    privatizer = noise_addition.gaussian_privatizer(stddev=NOISE_MULTIPLIER * clipped.sensitivity())
-    optimizer = optax.chain(privatizer, optax.sgd(LEARNING_RATE))
-
-    def step(state, batch):
-        updates, opt_state = optimizer.update(clipped(state[0], batch), state[1])
-        return optax.apply_updates(state[0], updates), opt_state
-
-    def clipped_sum():
-        return jax.jit(lambda *args: optax.tree.scale(size, clipped(*args)))(params, batch)
-
-    state = params, optimizer.init(params)
-    return Program(step, state, batch, is_step=True, clipped_sum=clipped_sum)
 
 
-_METHODS = {
-    method.__name__: method
-    for method in (plain_gradient, plain, ours_gradient, ours, ours_poisson, jax_privacy)
-}
+_GRADIENTS = (plain_gradient, ours_gradient, jax_privacy_gradient)
+_METHODS = {f.__name__: f for f in (*_GRADIENTS, plain, ours, ours_poisson, jax_privacy)}
 
 
 def build(method, case, *, batch_times=1, **setting):
     make = functools.partial(_METHODS[method], **setting)
-    # A tiny model pays for the imports and the compiler's start, which are no model's cost.
-    tiny = make(lambda w, x: jnp.tanh(x @ w).sum(), np.ones((4, 4), "f"), np.ones((8, 4), "f"), 1.0)
-    tiny.compile()
-    tiny.run()
+    # Imports and the compiler's start are no model's cost, so a tiny one pays for them.
+    tiny = np.ones((4, 4), np.float32)
+    make(lambda w, x: jnp.tanh(x @ w).sum(), tiny, tiny, 1.0).lower()
+    jax.jit(lambda x: jnp.tanh(x @ x))(tiny).block_until_ready()
     loss = WORKLOADS[case.workload](batch=1)[0]
     return make(loss, case.params, _repeated(case.batch, batch_times), case.max_grad_norm)
