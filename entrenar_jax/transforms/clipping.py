@@ -20,7 +20,7 @@ class ClipState(NamedTuple):
     shapes: trees.Static
 
 
-def clip_per_example(max_grad_norm: float) -> optax.GradientTransformation:
+def clip_per_example(max_grad_norm: float) -> optax.GradientTransformationExtraArgs:
     """Clips each example's gradient to `max_grad_norm` in L2 norm, and sums over the examples.
 
     It takes the output of `per_example_grad` or of `jax.vmap(jax.grad(loss))`, and must come first
@@ -38,13 +38,13 @@ def clip_per_example(max_grad_norm: float) -> optax.GradientTransformation:
         _refuse_part_of_a_model(params)
         return ClipState(record_shapes(params))
 
-    def update(updates: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
+    def update(updates: PyTree, state: Any, params: PyTree = None, **_: Any) -> tuple[PyTree, Any]:
         _refuse_part_of_a_model(updates)
         _check_shapes(updates, state.shapes)
         leaves, treedef = jax.tree.flatten(updates, is_per_example)
         return treedef.unflatten(_clipped_sum(leaves, max_grad_norm)), state
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 @jax.jit
