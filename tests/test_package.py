@@ -1,0 +1,68 @@
+import doctest
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import entrenar_jax as ej
+
+PACKAGE = Path(ej.__file__).parent
+WITH_DOCTESTS = [
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+    for path in sorted(PACKAGE.rglob("*.py"))
+    if ">>> " in path.read_text(encoding="utf-8")
+]
+
+
+def test_the_public_names_are_these():
+    # A name may be added here, and never removed.
+    assert ej.__all__ == [
+        "Batch",
+        "DpSgdConfig",
+        "EntrenarError",
+        "FitResult",
+        "PrivacyBudget",
+        "PrivacyRecord",
+        "PrivacyWarning",
+        "TrainState",
+        "add_noise",
+        "clip_per_example",
+        "clipped_grad",
+        "epsilon",
+        "explain",
+        "fit",
+        "from_nnx",
+        "make_train_step",
+        "per_example_grad",
+        "poisson_batches",
+        "privacy_spent",
+        "secure_key",
+    ]
+    for name in ej.__all__:
+        assert getattr(ej, name).__name__ == name
+        assert getattr(ej, name).__doc__
+    assert not hasattr(ej, "Guard")
+
+
+@pytest.mark.parametrize(
+    ("code", "unwanted"),
+    [
+        ("ej.DpSgdConfig().validate()", {"jax"}),
+        ("ej.fit, ej.clip_per_example, ej.add_noise, ej.explain", set()),
+    ],
+)
+def test_heavy_libraries_are_not_loaded_until_they_are_used(code, unwanted):
+    script = f"import sys, entrenar_jax as ej; {code}; print(*sys.modules)"
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=PACKAGE.parent, text=True)
+    loaded = {name.partition(".")[0] for name in output.split()}
+    assert "entrenar_jax" in loaded
+    assert not loaded & {"orbax", "flax", "pydantic", "matplotlib", "torch", *unwanted}
+
+
+@pytest.mark.parametrize("module", WITH_DOCTESTS)
+def test_docstring_examples_run(module):
+    result = doctest.testmod(importlib.import_module(module), verbose=False)
+    assert result.attempted > 0
+    assert result.failed == 0
