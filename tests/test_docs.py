@@ -1,0 +1,50 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+}
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def python_of(text):
+    """The page with all but its Python blocks blanked, so that errors give the page's lines."""
+    code = ""
+    for block in FENCE.finditer(text):
+        if block[1] == "python":
+            code += "\n" * (text.count("\n", 0, block.start(2)) - code.count("\n")) + block[2]
+    return code
+
+
+def anchors(text):
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", text), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text])
+def test_python_examples_run(page, tmp_path, monkeypatch):
+    languages = [block[1] for block in FENCE.finditer(PAGES[page])]
+    assert languages.count("python") == PAGES[page].count("```python"), "A block is indented."
+    script = tmp_path / f"{Path(page).stem}_md.py"
+    script.write_text(python_of(PAGES[page]), encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(script), run_name="__main__")
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_relative_links_resolve(page):
+    prose = re.sub(r"`[^`\n]*`", "", FENCE.sub("", PAGES[page]))
+    for target in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose):
+        file, _, anchor = target.partition("#")
+        path = (ROOT / page).parent / file if file else ROOT / page
+        assert path.exists(), target
+        assert not anchor or anchor in anchors(path.read_text(encoding="utf-8")), target
+
+
+def test_the_readme_lists_every_page():
+    assert {page for page in PAGES if f"]({page})" not in PAGES["README.md"]} == {"README.md"}
