@@ -1,28 +1,40 @@
 """Refuses batch normalisation, which mixes examples and so has no per-example gradient."""
 
+import sys
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import jax
 from jax.extend import core
 
+from entrenar_jax import trees
 from entrenar_jax.errors import EntrenarError
+from entrenar_jax.trees import PyTree
+
+# What the errors say when Linen may not update its statistics, when NNX may not, and when a layer
+# asks for a mean over a named batch axis.
+_SYMPTOMS = ("batch_stats", "BatchStat", "unbound axis name", "Unbound axis name")
+# The functions that are on the stack while Flax, or Equinox, takes the statistics of a batch.
+_CALLERS = ({"BatchNorm.__call__", "_compute_stats"}, {"BatchNorm.__call__.<locals>._stats"})
 
 
 def refuse() -> NoReturn:
     raise EntrenarError(
         "The model computes batch statistics, as BatchNorm does in training mode. They mix "
         "examples, and their running averages would be released without noise. Use GroupNorm or "
-        "LayerNorm; for a pretrained model, set use_running_average=True and freeze the statistics."
+        "LayerNorm. For a pretrained model, keep its statistics frozen and use its inference mode: "
+        "use_running_average=True in Flax, or eqx.nn.inference_mode in Equinox."
     )
 
 
 def check_error(error: Exception) -> None:
     """Refuses a model whose trace failed because it wants statistics across the batch."""
-    if "batch_stats" in str(error) or "unbound axis name" in str(error).lower():
+    if any(symptom in str(error) for symptom in _SYMPTOMS):
         refuse()
 
 
 def check_jaxpr(jaxpr: Any) -> None:
-    """Refuses a Flax BatchNorm that was allowed to run.
+    """Refuses a BatchNorm that was allowed to run.
 
     It would see one example at a time and quietly turn into another layer. Its equations are those
     of any normalisation, so the code that made them is the only way to tell.
@@ -30,15 +42,28 @@ def check_jaxpr(jaxpr: Any) -> None:
     for eqn in jaxpr.eqns:
         if eqn.primitive.name == "reduce_sum" and eqn.source_info.traceback is not None:
             callers = {frame.function_name for frame in eqn.source_info.traceback.frames}
-            if {"_compute_stats", "BatchNorm.__call__"} <= callers:
+            if any(functions <= callers for functions in _CALLERS):
                 refuse()
     for inner in core.subjaxprs(jaxpr):
         check_jaxpr(inner)
 
 
-def check_parameter(path: str) -> None:
-    if "batch_stats" in path.split("/"):
-        raise EntrenarError(
-            f"Parameter '{path}' is a running statistic, which gradients should not train. Pass "
-            "frozen=lambda path: 'batch_stats' in path, or use GroupNorm or LayerNorm."
-        )
+def check_parameters(held: PyTree, trainable: Sequence[bool]) -> None:
+    """Refuses to train running statistics, where noise could make a variance negative."""
+    kinds = (("flax.nnx", "BatchStat"), ("equinox.nn", "State"))
+    holders = tuple(getattr(sys.modules[m], kind) for m, kind in kinds if m in sys.modules)
+
+    def is_holder(node: Any) -> bool:
+        return isinstance(node, holders)
+
+    nodes = jax.tree.leaves(held, is_holder)
+    in_holder = [is_holder(node) for node in nodes for _ in jax.tree.leaves(node)]
+    for (path, _), inside, trained in zip(
+        trees.named_leaves(held), in_holder, trainable, strict=True
+    ):
+        if trained and (inside or "batch_stats" in path.split("/")):
+            raise EntrenarError(
+                f"Parameter '{path}' is a running statistic, which gradients should not train. "
+                "Leave the statistics out of params, or freeze them with frozen=, or use GroupNorm "
+                "or LayerNorm."
+            )

@@ -32,8 +32,7 @@ class Plan:
         self._leaves, self._treedef = jax.tree.flatten(held)
         self.names = [name for name, _ in trees.named_leaves(held)]
         self.trainable = trees.trainable_flags(held, frozen)
-        for name in trees.select(self.names, self.trainable):
-            batch_statistics.check_parameter(name)
+        batch_statistics.check_parameters(held, self.trainable)
         self.weights = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self._leaves]
         self._machine = costs.current_machine()
 
