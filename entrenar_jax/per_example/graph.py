@@ -164,7 +164,9 @@ def stack_steps(scan: Node, inner: Value) -> Value:
         return scan.outputs[body.outputs.index(inner, body.num_carry)]
     if inner.node is not None and inner.node.function is not None:
         # Done outside the loop, so that the loop stores only what the model itself computed.
-        stacked = [stack_steps(scan, value) for value in inner.node.inputs]
-        return derive(jax.vmap(inner.node.function), *stacked)
+        shared = dict(zip(body.inputs[: body.num_consts], scan.inputs, strict=False))
+        stacked = [shared.get(value) or stack_steps(scan, value) for value in inner.node.inputs]
+        axes = [None if value in shared else 0 for value in inner.node.inputs]
+        return derive(jax.vmap(inner.node.function, axes, axis_size=length), *stacked)
     body.outputs.append(inner)
     return scan.add_output(jax.ShapeDtypeStruct((length, *inner.shape), inner.dtype))

@@ -92,8 +92,32 @@ class Place:
         bounds = zip(self.start, self.stop, other.start, other.stop, strict=True)
         return all(a < d and c < b for a, b, c, d in bounds)
 
+    def reshaped(self, old: Sequence[int], new: Sequence[int]) -> "Place":
+        """The same entries after a reshape of the whole array, if they still form a box."""
+        corners = (self.start, [index - 1 for index in self.stop])
+        first, last = (np.unravel_index(_offset(corner, old), new) for corner in corners)
+        extent = tuple(int(b - a + 1) for a, b in zip(first, last, strict=True))
+        if _runs(extent, new) != _runs(self.extent, old):
+            raise NotFactored("a slice of it is taken across the axes of a reshape")
+        return Place(tuple(map(int, first)), extent, self.layout)
+
     def arrange(self, product: jax.Array) -> jax.Array:
         """The product's entries as they lie in the box."""
         order = sorted(range(len(self.layout)), key=lambda i: self.layout[i].side)
         by_side = product.reshape([self.layout[i].size for i in order])
         return by_side.transpose(np.argsort(order).tolist()).reshape(self.extent)
+
+
+def _offset(index: Sequence[int], shape: Sequence[int]) -> int:
+    return sum(i * math.prod(shape[d + 1 :]) for d, i in enumerate(index))
+
+
+def _runs(extent: Sequence[int], shape: Sequence[int]) -> list[tuple[int, int]]:
+    """The strides and counts that walk a box in a flat array, spelt alike for any shape."""
+    runs: list[tuple[int, int]] = []
+    for d, count in enumerate(extent):
+        stride = math.prod(shape[d + 1 :])
+        if count != 1:
+            joins = runs and runs[-1][0] == stride * count
+            runs.append((stride, count * runs.pop()[1] if joins else count))
+    return runs

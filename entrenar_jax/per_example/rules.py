@@ -4,6 +4,7 @@
 operation in a form that its rule does not expect, leaves that value opaque: slower, never wrong.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -23,6 +24,18 @@ from entrenar_jax.trees import is_float
 _MAX_DEPTH = 64
 _MAX_SUMMANDS = 10_000
 
+_VECTOR = "it is a vector, such as a bias or a scale, and no larger than its factors would be"
+_ENTRYWISE = "it is used entry by entry, as a bias, a position embedding, a mask or a penalty is"
+_ONE_CHANNEL = "each of its groups has one input or one output, as in a depthwise convolution"
+# What to tell a user about the operations without a rule that gradients most often come from.
+_REASONS = {
+    "cond": "it is used inside lax.cond or lax.switch",
+    "while": "its gradient comes from a lax.while_loop",
+    "select_n": _ENTRYWISE,
+    "sub": _ENTRYWISE,
+    "select_and_scatter_add": _ENTRYWISE,
+}
+
 
 class Reader:
     """Finds the terms of values, and remembers them."""
@@ -38,7 +51,8 @@ class Reader:
             try:
                 self._found[value] = self._read(value)
             except NotFactored as reason:
-                self._found[value] = [Opaque(value, Place.whole(value.shape), str(reason))]
+                why = _VECTOR if _is_vector(value) else str(reason)
+                self._found[value] = [Opaque(value, Place.whole(value.shape), why)]
             self._depth -= 1
         return self._found[value]
 
@@ -51,12 +65,17 @@ class Reader:
         if value.size == 0 or value.known == 0:
             return []
         if node is None or not is_float(value.dtype):
-            raise NotFactored("its gradient is not a product")
+            raise NotFactored(_ENTRYWISE)
         if node.name not in _RULES:
-            raise NotFactored(f"its gradient comes from `{node.name}`, which has no factors")
+            unknown = f"its gradient comes from `{node.name}`, which has no known factors"
+            raise NotFactored(_REASONS.get(node.name, unknown))
         if self._depth > _MAX_DEPTH:
             raise NotFactored("its gradient comes through too long a chain of operations")
         return list(_RULES[node.name](self, node, value))
+
+
+def _is_vector(value: Value) -> bool:
+    return sum(size > 1 for size in value.shape) <= 1
 
 
 def _product(
@@ -71,15 +90,17 @@ def _product(
     place = Place.whole(value.shape, axes)
     _, m, n = place.product_shape
     if min(m, n) == 1:
-        raise NotFactored("it is a vector, which is no larger than its factors")
-    left, right = (derive(f, operand) for f, operand in zip(factors, node.inputs, strict=True))
+        raise NotFactored(_ONE_CHANNEL)
     # A product with a weight is a step of backpropagation, not the gradient of that weight.
-    if not (left.varies and right.varies) and left.size + right.size >= value.size:
-        raise NotFactored("its gradient is an activation's, which is smaller than its factors")
+    if not all(v.varies for v in node.inputs) and sum(v.size for v in node.inputs) >= value.size:
+        raise NotFactored(_ENTRYWISE)
+    left, right = (derive(f, operand) for f, operand in zip(factors, node.inputs, strict=True))
     return Product(left, right, place, source)
 
 
-def _dot_general(_: Reader, node: Node, value: Value) -> list[Product]:
+def _dot_general(reader: Reader, node: Node, value: Value) -> list[Product]:
+    with contextlib.suppress(NotFactored):
+        return _times_matrix(reader, node)
     factors, axes = [], []
     for side, operand, summed, groups in zip(
         (Side.LEFT, Side.RIGHT), node.inputs, *node.params["dimension_numbers"], strict=True
@@ -92,10 +113,26 @@ def _dot_general(_: Reader, node: Node, value: Value) -> list[Product]:
     return [_product(node, value, factors, axes, "matmul")]
 
 
+def _times_matrix(reader: Reader, node: Node) -> list[Product]:
+    """A weight's gradient times a matrix that all examples share, as `W + A @ B` gives."""
+    summed, groups = node.params["dimension_numbers"]
+    own = int(node.inputs[1].varies)
+    operand, matrix = node.inputs[own], node.inputs[1 - own]
+    is_matrix = len(matrix.shape) == 2 and is_float(matrix.dtype) and not matrix.varies
+    if not is_matrix or len(summed[0]) != 1 or len(groups[0]):
+        raise NotFactored(_ENTRYWISE)
+    found, (dimension,) = reader.products(operand), summed[own]
+    matrix = derive(jnp.transpose, matrix) if summed[1 - own][0] else matrix
+    order = [d for d in range(len(operand.shape)) if d != dimension]
+    order.insert(0 if own else len(order), dimension)
+    precision = node.params["precision"]
+    return [terms.transpose(terms.contract(t, matrix, dimension, precision), order) for t in found]
+
+
 def _convolution(_: Reader, node: Node, value: Value) -> list[Product]:
     conv = Convolution(node.inputs[0].shape, node.inputs[1].shape, node.params)
-    if conv.feature_groups != 1:
-        raise NotFactored("its gradient is an activation's, from a grouped convolution")
+    if conv.feature_groups != 1 or not node.inputs[1].varies:
+        raise NotFactored(_ENTRYWISE)  # A step of backpropagation, as in `_product`.
     # The product has axes (*kernel, inputs, outputs), and each group has its own outputs.
     groups = conv.batch_groups
     shape = [value.shape[d] for d in conv.output_order]
@@ -109,8 +146,11 @@ def _convolution(_: Reader, node: Node, value: Value) -> list[Product]:
     return [terms.transpose(term, np.argsort(conv.output_order).tolist())]
 
 
-def _scatter_add(reader: Reader, node: Node, value: Value) -> list[Term]:
-    return [*reader.terms(node.inputs[0]), lookups.from_scatter(node, value)]
+def _scatter_add(reader: Reader, node: Node, _: Value) -> list[Term]:
+    table, updates = node.inputs[0], node.inputs[2]
+    with contextlib.suppress(NotFactored):
+        return [*reader.terms(table), *lookups.route_scatter(node, reader.products(updates))]
+    return [*reader.terms(table), lookups.from_scatter(node)]
 
 
 def _dynamic_update_slice(reader: Reader, node: Node, value: Value) -> list[Term]:
@@ -118,10 +158,11 @@ def _dynamic_update_slice(reader: Reader, node: Node, value: Value) -> list[Term
     if reader.terms(operand):
         raise NotFactored("part of its gradient is overwritten")
     room = np.subtract(value.shape, update.shape)
-    moving = [d for d, start in enumerate(starts) if room[d] and start.known is None]
-    if moving:
-        return [lookups.from_update_slice(update, starts[moving[0]], moving[0], value)]
-    offsets = [np.clip(start.known or 0, 0, most) for start, most in zip(starts, room, strict=True)]
+    if any(most and start.known is None for start, most in zip(starts, room, strict=True)):
+        with contextlib.suppress(NotFactored):
+            return [*lookups.route_update_slice(node, reader.products(update))]
+        return [lookups.from_update_slice(node)]
+    offsets = [int(np.clip(s.known or 0, 0, most)) for s, most in zip(starts, room, strict=True)]
     return [terms.shift(term, offsets) for term in reader.terms(update)]
 
 
@@ -134,14 +175,22 @@ def _add(reader: Reader, node: Node, value: Value) -> list[Term]:
             break
         summand = pending.pop()
         if summand.shape != value.shape:
-            raise NotFactored("its gradient is a sum with a broadcast")
+            raise NotFactored(_ENTRYWISE)
         if summand.node is not None and summand.node.name in ("add", "add_any"):
             pending += summand.node.inputs
         else:
             found += reader.terms(summand)
     if pending or len(found) > _MAX_SUMMANDS:
         raise NotFactored("its gradient is a sum of too many terms")
+    if len(found) > 1 and all(isinstance(t, Opaque) and t.value.size == value.size for t in found):
+        # The model's own running sum holds one array at a time, where these would all be kept.
+        raise NotFactored(_most_telling(found))
     return found
+
+
+def _most_telling(found: Sequence[Term]) -> str:
+    reasons = [term.reason for term in found if isinstance(term, Opaque)]
+    return _ENTRYWISE if _ENTRYWISE in reasons else reasons[0]
 
 
 def _unchanged(reader: Reader, node: Node, _: Value) -> list[Product]:
@@ -154,17 +203,34 @@ def _transpose(reader: Reader, node: Node, _: Value) -> list[Product]:
 
 
 def _reshape(reader: Reader, node: Node, value: Value) -> list[Product]:
-    """Also a broadcast or a sum that only adds or drops axes of size 1."""
+    """Also a broadcast that only adds axes of size 1."""
     operand = node.inputs[0]
     if operand.size != value.size:
-        if node.name == "broadcast_in_dim" and not reader.terms(operand):
-            return []
-        raise NotFactored("it is a bias, a scale or another weight that is applied by broadcasting")
+        if reader.terms(operand):
+            raise NotFactored(_ENTRYWISE)
+        return []
     if node.name == "reshape" and node.params["dimensions"] is not None:
         raise NotFactored("its gradient comes from a reshape that also transposes")
     if node.name == "broadcast_in_dim" and np.any(np.diff(node.params["broadcast_dimensions"]) < 0):
         raise NotFactored("its gradient comes from a broadcast that also transposes")
     return [terms.reshape(term, operand.shape, value.shape) for term in reader.products(operand)]
+
+
+def _reduce_sum(reader: Reader, node: Node, value: Value) -> list[Product]:
+    """A weight that is repeated before its use, as `vmap` does around a custom derivative."""
+    (operand,), axes = node.inputs, node.params["axes"]
+    if operand.size == value.size:
+        return _reshape(reader, node, value)
+    if _is_vector(value):
+        raise NotFactored(_VECTOR)
+    order = [*axes, *(d for d in range(len(operand.shape)) if d not in axes)]
+    found = [
+        terms.sum_leading(terms.transpose(term, order), len(axes))
+        for term in reader.products(operand)
+    ]
+    if any(1 in term.place.product_shape[1:] for term in found):
+        raise NotFactored(_ENTRYWISE)  # An activation's gradient, summed for a bias.
+    return found
 
 
 def _rev(reader: Reader, node: Node, value: Value) -> list[Product]:
@@ -206,12 +272,14 @@ def _split(reader: Reader, node: Node, value: Value) -> list[Term]:
     return _cut(reader, node.inputs[0], start, value.shape)
 
 
-def _pad(reader: Reader, node: Node, _: Value) -> list[Term]:
+def _pad(reader: Reader, node: Node, value: Value) -> list[Term]:
     operand, padding = node.inputs
-    config = node.params["padding_config"]
-    if reader.terms(padding) or any(min(low, high) < 0 or gaps for low, high, gaps in config):
+    lows, highs, gaps = ([int(c[i]) for c in node.params["padding_config"]] for i in range(3))
+    if reader.terms(padding) or any(gaps):
         raise NotFactored("it is sliced with a stride")
-    return [terms.shift(term, [low for low, _, _ in config]) for term in reader.terms(operand)]
+    if min((*lows, *highs), default=0) < 0:
+        return _cut(reader, operand, [-low for low in lows], value.shape)
+    return [terms.shift(term, lows) for term in reader.terms(operand)]
 
 
 def _concatenate(reader: Reader, node: Node, value: Value) -> list[Term]:
@@ -258,7 +326,7 @@ def _scaling(reader: Reader, node: Node, value: Value) -> list[Product]:
             by, dimension = found
             by = derive(jnp.reciprocal, by) if node.name == "div" else by
             return [terms.scale(term, by, dimension) for term in reader.products(operand)]
-    raise NotFactored("it is used entry by entry, as a bias, a scale, a mask or a penalty is")
+    raise NotFactored(_ENTRYWISE)
 
 
 def _neg(reader: Reader, node: Node, _: Value) -> list[Product]:
@@ -270,7 +338,7 @@ def _neg(reader: Reader, node: Node, _: Value) -> list[Product]:
 def _scan(reader: Reader, node: Node, value: Value) -> list[Term]:
     body, index = node.body, node.outputs.index(value)
     if body is None:
-        raise NotFactored("its gradient comes from a scan with side effects")
+        raise NotFactored("its gradient comes from a scan with side effects, such as a debug print")
     inner = reader.terms(body.outputs[index])
     if index >= body.num_carry:
         return [_by_layer(node, term) for term in terms.only_products(inner)]
@@ -279,14 +347,14 @@ def _scan(reader: Reader, node: Node, value: Value) -> list[Term]:
     added = [t for t in inner if not (isinstance(t, Opaque) and t.value is body.inputs[slot])]
     steps = [_over_time(node, term) for term in terms.only_products(added)]
     if len(added) != len(inner) - 1:
-        raise NotFactored("its gradient is a scan's state, not a sum over the steps")
+        raise NotFactored("it is part of a scan's state, which changes from step to step")
     return [*reader.terms(node.inputs[slot]), *steps]
 
 
 def _by_layer(scan: Node, term: Product) -> Product:
     """Each step has a slice of the weight to itself, so the steps become groups."""
     if term.is_lookup:
-        raise NotFactored("it is a stack of tables")
+        raise NotFactored("it is a stack of lookup tables, one for each step of a scan")
     length, place = scan.params["length"], term.place
     left, right = (
         derive(lambda x: x.reshape(-1, *x.shape[2:]), stack_steps(scan, factor))
@@ -320,7 +388,7 @@ _RULES: dict[str, Callable[[Reader, Node, Value], Sequence[Term]]] = {
     "reshape": _reshape,
     "squeeze": _reshape,
     "broadcast_in_dim": _reshape,
-    "reduce_sum": _reshape,
+    "reduce_sum": _reduce_sum,
     "rev": _rev,
     "slice": _slice,
     "split": _split,

@@ -1,10 +1,11 @@
 """The summands of one example's weight gradient, and how they follow a change of shape."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -96,16 +97,37 @@ def transpose(term: Product, permutation: Sequence[int]) -> Product:
 
 
 def reshape(term: Product, old: Sequence[int], new: Sequence[int]) -> Product:
+    return replace(term, place=term.place.reshaped(old, new))
+
+
+def sum_leading(term: Product, count: int) -> Product:
+    """The sum over the first `count` dimensions. Their entries become rows, in row-major order."""
+    if term.is_lookup:
+        raise NotFactored("it is repeated before it is looked up")
     place = term.place
-    if place.extent == tuple(old):
-        return replace(term, place=Place.whole(new, place.layout))
-    if [size for size in old if size != 1] != [size for size in new if size != 1]:
-        raise NotFactored("it is reshaped before it is sliced")
-    kept = iter(
-        [(a, b) for a, b, size in zip(place.start, place.extent, old, strict=True) if size != 1]
+    dimensions = by_dimension(place.layout, place.extent)
+    summed, kept = (
+        [axis for part in parts for axis in part]
+        for parts in (dimensions[:count], dimensions[count:])
     )
-    start, extent = zip(*((0, 1) if size == 1 else next(kept) for size in new), strict=True)
-    return replace(term, place=Place(start, extent, place.layout))
+    groups, k = side_size(kept, Side.GROUP), len(summed)
+
+    def fold(side: Side, x: jax.Array) -> jax.Array:
+        # Each summed axis lies among the groups or the columns, or else is repeated.
+        among_groups, among_columns = (
+            [axis.size if axis.side == own else 1 for axis in summed] for own in (Side.GROUP, side)
+        )
+        width = side_size(kept, side)
+        x = x.reshape(*among_groups, groups, term.rows, *among_columns, width)
+        x = x.transpose(k, *(d for i in range(k) for d in (i, k + 2 + i)), k + 1, x.ndim - 1)
+        x = x.reshape(groups, *map(max, among_groups, among_columns), term.rows, width)
+        x = jnp.broadcast_to(x, (groups, *(axis.size for axis in summed), term.rows, width))
+        return x.reshape(groups, -1, width)
+
+    left = derive(functools.partial(fold, Side.LEFT), term.left)
+    right = derive(functools.partial(fold, Side.RIGHT), term.right)
+    place = Place(place.start[count:], place.extent[count:], simplified(kept))
+    return Product(left, right, place, term.source)
 
 
 def edit_dimension(
@@ -169,7 +191,7 @@ def fit_box(term: Product, start: Sequence[int], stop: Sequence[int]) -> Product
 
 
 def shift(term: Term, offsets: Sequence[int]) -> Term:
-    start = tuple(int(a + b) for a, b in zip(term.place.start, offsets, strict=True))
+    start = tuple(a + b for a, b in zip(term.place.start, offsets, strict=True))
     return replace(term, place=replace(term.place, start=start))
 
 
@@ -188,6 +210,20 @@ def scale(term: Product, factor: Value, dimension: int | None) -> Product:
         return times(x, vector.reshape(-1, 1)[start : start + size])
 
     return edit_dimension(term, dimension, edit, factor, start=start, size=size, once=True)
+
+
+def contract(term: Product, matrix: Value, dimension: int, precision: Any) -> Product:
+    """The term with one dimension multiplied by a matrix, whose rows run along that dimension."""
+    place = term.place
+    if any(axis.side == Side.GROUP for axis in by_dimension(place.layout, place.extent)[dimension]):
+        raise NotFactored("its groups are mixed by another matrix")
+    rows = slice(place.start[dimension], place.stop[dimension])
+
+    def edit(x: jax.Array, matrix: jax.Array) -> jax.Array:
+        x = x.astype(at_least_float32(x.dtype))
+        return jnp.einsum("aib,io->aob", x, matrix[rows].astype(x.dtype), precision=precision)
+
+    return edit_dimension(term, dimension, edit, matrix, start=0, size=matrix.shape[1])
 
 
 def join_rows(terms: Sequence[Product]) -> Product:
