@@ -17,10 +17,6 @@ from entrenar_jax.per_example.layout import Place
 from entrenar_jax.trees import at_least_float32
 
 
-def _static() -> Any:
-    return dataclasses.field(metadata={"static": True})
-
-
 class Factors(NamedTuple):
     """(groups, rows, m) and (groups, rows, n); or (1, rows) row numbers in place of the first."""
 
@@ -31,10 +27,14 @@ class Factors(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Factored:
-    """The sum of `leftᵀ · right` over the parts: one of matmuls, one of lookups, or both."""
+    """The sum of `leftᵀ · right` over the parts: one of matmuls, one of lookups, or both.
+
+    With `ids`, there is one row, and `left` holds only those columns; no two non-zero ones repeat.
+    """
 
     parts: tuple[Factors, ...]
-    place: Place = _static()
+    ids: Any
+    place: Place = dataclasses.field(metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
@@ -44,7 +44,7 @@ class Dense:
 
     entries: Any
     ids: Any
-    place: Place = _static()
+    place: Place = dataclasses.field(metadata={"static": True})
 
 
 Block: TypeAlias = Factored | Dense
@@ -78,7 +78,7 @@ class PerExample:
 
     seal: jax.Array
     blocks: tuple[Block, ...]
-    weight: jax.ShapeDtypeStruct = _static()
+    weight: jax.ShapeDtypeStruct = dataclasses.field(metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,6 +1,5 @@
 """The one implementation of clipping: blocks in, their clipped sum over the examples out."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +16,8 @@ from entrenar_jax.trees import at_least_float32, fill, is_float, select
 # Covers the rounding of sums of squares, of the square root and of the scaling, in epsilons.
 _NORM_MARGIN = 4.0
 # Small dense blocks, such as biases, are clipped as one array: each costs a few kernels otherwise.
-_POOLED_SIZE = 8192
+_POOLED_SIZE = 4096
+_IN_BOUNDS = "promise_in_bounds"
 
 
 class ClippedSum:
@@ -55,24 +55,17 @@ class ClippedSum:
         packed = self._pack([block for own in blocks for block in own])
         if not packed:
             return []
-        scaled = [norms.scale_block(block, self._dtype) for block in packed]
-        squares, exponents = map(jnp.stack, zip(*map(norms.squared_norm, scaled), strict=True))
-        top = exponents.max(axis=0)
-        squared = jnp.sum(squares * norms.power_of_two(2 * (exponents - top), self._dtype), axis=0)
-        keep = mask & (top < norms.NOT_FINITE // 2) & (squared > 0)
+        scaled = [[norms.scale(*part, self._dtype) for part in _parts(block)] for block in packed]
+        squared, top = norms.squared_norms(scaled)
         limit = max_grad_norm * (1 - _NORM_MARGIN * float(jnp.finfo(self._dtype).eps))
         # The coefficient of a row with the top exponent: 2^top unclipped, or less.
         largest = jnp.minimum(norms.power_of_two(top, self._dtype), limit / jnp.sqrt(squared))
-        largest = jnp.where(keep, largest, 0).astype(self._dtype)
-
-        def add_part(block: Block, total: jax.Array, part: norms.Scaled) -> jax.Array:
-            below = norms.power_of_two(part.exponent - top[:, None, None], self._dtype)
-            return _add_weighted(total, block, part, (largest[:, None, None] * below)[..., None])
-
-        return [
-            functools.reduce(functools.partial(add_part, block), parts, total)
-            for total, block, parts in zip(totals, packed, scaled, strict=True)
-        ]
+        largest = jnp.where(mask & (squared > 0), largest, 0).astype(self._dtype)
+        totals = list(totals)
+        for index, (block, parts) in enumerate(zip(packed, scaled, strict=True)):
+            for part in parts:
+                totals[index] = _add_weighted(totals[index], part, block.ids, largest, top)
+        return totals
 
     def _pack(self, flat: list[Block]) -> list[Block]:
         small = [block.entries for block in select(flat, self._pooled)]
@@ -94,18 +87,33 @@ class ClippedSum:
         ]
 
 
+def _parts(block: Block) -> Sequence[tuple[Any, Any]]:
+    if isinstance(block, Dense):
+        return [(None, block.entries.reshape(len(block.entries), 1, 1, -1))]
+    return block.parts
+
+
+@jax.jit
 def _add_weighted(
-    total: jax.Array, block: Block, part: norms.Scaled, coefficient: jax.Array
+    total: jax.Array, part: norms.Scaled, ids: jax.Array | None, largest: jax.Array, top: jax.Array
 ) -> jax.Array:
-    left, right = part.left, part.right
-    if left is not None and is_float(left.dtype):
-        if left.shape[-1] < right.shape[-1]:
-            left = left * coefficient
-        else:
-            right = right * coefficient
-        return total + jnp.einsum("bgtm,bgtn->gmn", left, right, precision="highest")
-    ids = block.ids if isinstance(block, Dense) else left
-    if ids is None:
-        return total + jnp.sum(right * coefficient, axis=0).reshape(total.shape)
-    rows = (right * coefficient).reshape(ids.size, -1)
-    return total[0].at[ids.ravel()].add(rows, mode="promise_in_bounds")[None]
+    left, right, exponent = part
+    # Only a row with a side of zeros can lie above the top, and it must not meet an infinity.
+    below = norms.power_of_two(jnp.minimum(exponent - top[:, None], 0), total.dtype)
+    coefficient = (largest[:, None] * below)[..., None]
+    if left is not None and not is_float(left.dtype):
+        left, ids = None, left
+    if ids is not None:
+        rows = right * coefficient if left is None else (left * coefficient).mT * right
+        return total[0].at[ids.ravel()].add(rows.reshape(ids.size, -1), mode=_IN_BOUNDS)[None]
+    if left is None:
+        left = coefficient
+    elif left.shape[-1] < right.shape[-1]:
+        left = left * coefficient
+    else:
+        right = right * coefficient
+    # With one axis to sum over, and no axis for a lone group, XLA transposes nothing.
+    groups = (len(left),) * (len(left) > 1)
+    left, right = (x.reshape(*groups, -1, x.shape[-1]) for x in (left, right))
+    product = jnp.einsum("...tm,...tn->...mn", left, right, precision="highest")
+    return total + product.reshape(total.shape)

@@ -81,7 +81,8 @@ def _cheapest(parts: Sequence[Product], machine: costs.Machine) -> Choice:
         rows = derive(_merge_repeats, ids, order, part.right)
         return Choice(Dense(rows, ids, place), True, f"{what}, with repeated rows merged")
     if factored < dense:
-        return Choice(Factored(tuple(Factors(p.left, p.right) for p in parts), place), True, what)
+        factors = tuple(Factors(part.left, part.right) for part in parts)
+        return Choice(Factored(factors, None, place), True, what)
     entries = functools.reduce(functools.partial(derive, jnp.add), map(_multiply_out, parts))
     return Choice(Dense(entries, None, place), False, f"{what}: cheaper to build than to factor")
 
@@ -94,7 +95,7 @@ def _merge_repeats(sorted_ids: jax.Array, order: jax.Array, rows: jax.Array) -> 
 
 
 def _multiply_out(term: Product) -> Value:
-    """One example's (groups, m, n) product. Its norm is taken afterwards, so it may round freely."""
+    """One example's (groups, m, n) product. It may round freely: its norm is taken later."""
     shape = term.place.product_shape
 
     def multiply(left: jax.Array, right: jax.Array) -> jax.Array:

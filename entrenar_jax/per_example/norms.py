@@ -1,12 +1,13 @@
 """Upper bounds on per-example norms that hold in floating point.
 
-Every row of every factor is first scaled by a power of two to a largest entry near 1, and its
-exponent is kept as an integer. Such scaling is exact, and afterwards no square overflows and none
-that matters underflows. The sum is built from the same scaled rows, so the two cannot disagree.
+Every row of every factor is first scaled by a power of two to a length near 1, and its exponent is
+kept as an integer. Such scaling is exact, and afterwards no square overflows and none that matters
+underflows. The sum is built from the same scaled rows, so the two cannot disagree.
+
+Arrays here are (groups, examples, rows, ...): a scan stacks its layers in that order.
 """
 
-import functools
-import itertools
+import collections
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,23 +15,32 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from entrenar_jax.per_example.blocks import Block, Dense, Factors
 from entrenar_jax.trees import is_float
-
-# Exponents that stand for a row of zeros and for a row with a NaN or an infinity. Their sum is
-# still large, so one side's zeros do not hide the other side's NaN.
-ZERO, NOT_FINITE = -(2**16), 2**20
 
 # Rounding margins, in units of the float's epsilon. docs/engine.md gives the reasoning.
 _PRODUCT_MARGIN = 64.0
 _ENTRY_MARGIN = 4.0
 _SUM_MARGIN = 0.25
 
+# Scaled entries are at most 4. This takes the place of a NaN or an infinity: it shows in its row's
+# length, and unlike them it vanishes when its example gets a weight of zero.
+_NOT_FINITE = 2.0**40
+_LONGEST_SQUARED = 2.0**60
+_NO_EXPONENT = -(2**16)
+
 
 class Scaled(NamedTuple):
     """A part of a block, equal to `leftᵀ · 2^exponent · right`. Dense entries have no `left`."""
 
     left: jax.Array | None
+    right: jax.Array
+    exponent: jax.Array
+
+
+class _Grams(NamedTuple):
+    """The inner products of a block's rows on either side, and the rows' exponents."""
+
+    left: jax.Array
     right: jax.Array
     exponent: jax.Array
 
@@ -42,80 +52,87 @@ def power_of_two(exponent: jax.Array, dtype: Any) -> jax.Array:
     return lax.bitcast_convert_type(biased.astype(f"int{info.bits}") << info.nmant, dtype)
 
 
-def _scale_rows(x: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
-    x, info = x.astype(dtype), jnp.finfo(dtype)
-    # Magnitudes order as their bits do, with NaN on top. A float maximum may drop a NaN.
-    bits = lax.bitcast_convert_type(x, f"int{info.bits}")
-    biased = (jnp.max(bits & jnp.iinfo(bits.dtype).max, axis=-1) >> info.nmant).astype(jnp.int32)
-    finite = biased < 2 * info.maxexp - 1
-    exponent = jnp.minimum(biased - (info.maxexp - 1), info.maxexp - 2)
-    inverse = jnp.where(finite & (biased > 0), power_of_two(-exponent, dtype), 0)[..., None]
-    # where, not multiply: 0 * NaN is NaN
-    scaled = jnp.where(inverse > 0, x * inverse, 0)
-    return scaled, jnp.where(finite, jnp.where(biased > 0, exponent, ZERO), NOT_FINITE)
+@jax.jit
+def _scale_rows(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    info = jnp.finfo(x.dtype)
+    # A sum, because a maximum may drop a NaN. One that overflows gets the largest exponent.
+    bits = lax.bitcast_convert_type(abs(x).sum(axis=-1), f"uint{info.bits}")
+    exponent = jnp.minimum((bits >> info.nmant).astype(jnp.int32), 2 * info.maxexp - 3)
+    exponent -= info.maxexp - 1
+    scaled = x * power_of_two(-exponent, x.dtype)[..., None]
+    return jnp.where(abs(scaled) <= 4, scaled, _NOT_FINITE), exponent
 
 
-def scale_block(block: Block, dtype: Any) -> list[Scaled]:
-    if isinstance(block, Dense):
-        entries, exponent = _scale_rows(block.entries.reshape(len(block.entries), 1, 1, -1), dtype)
-        return [Scaled(None, entries, exponent)]
-    return [_scale_factors(part, dtype) for part in block.parts]
-
-
-def _scale_factors(part: Factors, dtype: Any) -> Scaled:
-    right, exponent = _scale_rows(part.right, dtype)
-    if not is_float(part.left.dtype):
-        return Scaled(part.left, right, exponent)
-    left, left_exponent = _scale_rows(part.left, dtype)
+def scale(left: jax.Array | None, right: jax.Array, dtype: Any) -> Scaled:
+    """From factors that have their examples first."""
+    right, exponent = _scale_rows(right.swapaxes(0, 1).astype(dtype))
+    left = None if left is None else left.swapaxes(0, 1)
+    if left is None or not is_float(left.dtype):
+        return Scaled(left, right, exponent)
+    left, left_exponent = _scale_rows(left.astype(dtype))
     return Scaled(left, right, exponent + left_exponent)
 
 
-def squared_norm(parts: Sequence[Scaled]) -> tuple[jax.Array, jax.Array]:
-    """Per example, `s` and `e` such that the block's squared norm is at most about s · 4^e."""
-    top = functools.reduce(jnp.maximum, (part.exponent.max(axis=(1, 2)) for part in parts))
-    dtype = parts[0].right.dtype
-    weights = [power_of_two(part.exponent - top[:, None, None], dtype) for part in parts]
-    if len(parts) == 1 and weights[0].shape[2] == 1:
-        # One row has nothing to cancel against: its norm is the product of its factors' norms.
-        left, right = _squared_lengths(parts[0].left), _squared_lengths(parts[0].right)
-        return jnp.sum(weights[0] ** 2 * left * right, axis=(1, 2)), top
-    return _gram_sum(parts, weights), top
+def squared_norms(blocks: Sequence[Sequence[Scaled]]) -> tuple[jax.Array, jax.Array]:
+    """Per example, `s` and `e` such that the squared norm of all the blocks is at most s · 4^e.
+
+    `s` is zero for an example with a NaN or an infinity.
+    """
+    # Blocks with as many rows go through the rest together, so that it is compiled only once.
+    by_rows = collections.defaultdict(list)
+    for grams in map(_grams, blocks):
+        by_rows[grams.exponent.shape[-1]].append(grams)
+    joined = [_Grams(*map(jnp.concatenate, zip(*alike, strict=True))) for alike in by_rows.values()]
+    squares, tops, finite = map(jnp.stack, zip(*map(_gram_sum, joined), strict=True))
+    top = tops.max(axis=0)
+    total = jnp.sum(squares * power_of_two(2 * (tops - top), squares.dtype), axis=0)
+    return jnp.where(finite.all(axis=0), total, 0), top
 
 
-def _squared_lengths(rows: jax.Array | None) -> jax.Array | float:
-    return jnp.sum(rows * rows, axis=-1) if rows is not None and is_float(rows.dtype) else 1.0
+@jax.jit
+def _grams(parts: Sequence[Scaled]) -> _Grams:
+    right = jnp.concatenate([part.right for part in parts], axis=2)
+    exponent = jnp.concatenate([part.exponent for part in parts], axis=2)
+    right_gram = _gram(right, right)
+    if parts[0].left is None:
+        return _Grams(jnp.ones_like(right_gram), right_gram, exponent)
+    left = jnp.block([[_gram(a.left, b.left).astype(right.dtype) for b in parts] for a in parts])
+    return _Grams(left, right_gram, exponent)
 
 
 def _gram(a: Any, b: Any) -> jax.Array:
-    """All inner products of a's rows with b's. Only `b` may be a lookup alone."""
+    """All inner products of a's rows with b's. Integers stand for one-hot rows."""
     if not is_float(a.dtype):
-        return a[..., :, None] == b[..., None, :]
+        return _gram(b, a).mT if is_float(b.dtype) else a[..., :, None] == b[..., None, :]
     if not is_float(b.dtype):
         return jnp.take_along_axis(a, b[..., None, :], axis=-1, mode="promise_in_bounds")
-    return jnp.einsum("bgsk,bgtk->bgst", a, b, precision="highest")
+    if a.shape[2] == b.shape[2] == 1:
+        return jnp.sum(a * b, axis=-1, keepdims=True)
+    return jnp.einsum("gbsk,gbtk->gbst", a, b, precision="highest")
 
 
-def _gram_sum(parts: Sequence[Scaled], weights: Sequence[jax.Array]) -> jax.Array:
+def _gram_sum(grams: _Grams) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Σ over pairs of rows of ⟨left, left'⟩⟨right, right'⟩, plus what rounding may have taken.
 
     Large terms can cancel in this sum and leave only their rounding errors, so each pair adds a
     margin in proportion to its own size. A gradient with little cancellation barely notices.
     """
-    dtype = weights[0].dtype
-    eps = float(jnp.finfo(dtype).eps)
-    ones = [jnp.ones_like(weight) for weight in weights]
-    lefts = [jnp.sqrt(_squared_lengths(p.left)) * one for p, one in zip(parts, ones, strict=True)]
-    rights = [jnp.sqrt(_squared_lengths(p.right)) * one for p, one in zip(parts, ones, strict=True)]
-    total = jnp.zeros(len(weights[0]), dtype)
-    for i, j in itertools.combinations_with_replacement(range(len(parts)), 2):
-        a, b = parts[i], parts[j]
-        left, right = _gram(a.left, b.left).astype(dtype), _gram(a.right, b.right)
-        left_size, right_size, weight = (
-            x[i][..., :, None] * x[j][..., None, :] for x in (lefts, rights, weights)
+    left, right, exponent = grams
+    lefts, rights = (jnp.diagonal(gram, axis1=2, axis2=3) for gram in (left, right))
+    finite = jnp.all(jnp.maximum(lefts, rights) < _LONGEST_SQUARED, axis=(0, 2))
+    exponent = jnp.where(jnp.minimum(lefts, rights) > 0, exponent, _NO_EXPONENT)
+    top = exponent.max(axis=(0, 2))
+    weights = power_of_two(exponent - top[:, None], left.dtype)
+    pairs = left * right
+    if exponent.shape[-1] > 1:  # One row has nothing to cancel against.
+        left_size, right_size = _outer(jnp.sqrt(lefts)), _outer(jnp.sqrt(rights))
+        pairs += float(jnp.finfo(left.dtype).eps) * (
+            _PRODUCT_MARGIN * abs(pairs)
+            + _ENTRY_MARGIN * (abs(left) * right_size + abs(right) * left_size)
+            + _SUM_MARGIN * left_size * right_size
         )
-        margin = _PRODUCT_MARGIN * abs(left * right) + _ENTRY_MARGIN * abs(left) * right_size
-        if b.left is not None and is_float(b.left.dtype):
-            margin += left_size * (_ENTRY_MARGIN * abs(right) + _SUM_MARGIN * right_size)
-        pairs = weight * (left * right + eps * margin)
-        total += (1 if i == j else 2) * pairs.sum(axis=(1, 2, 3))
-    return total
+    return jnp.sum(_outer(weights) * pairs, axis=(0, 2, 3)), top, finite
+
+
+def _outer(x: jax.Array) -> jax.Array:
+    return x[..., :, None] * x[..., None, :]
