@@ -1,6 +1,7 @@
 """The clipped sum by a loop over examples, and the check of every private method against it."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -10,7 +11,9 @@ import optax
 
 from benchmarks import workloads
 
-TOLERANCE = 1e-3
+# Rounding can put an activation on either side of a ReLU's kink or of a pooling tie. On `resnet`
+# that sets PyTorch's own float32 and float64 sums 5e-4 apart, and one weight's 6e-3.
+_KINKED = ("mlp", "cnn", "embedding", "resnet")
 
 
 class DisagreementError(Exception):
@@ -56,16 +59,25 @@ def clip_at_median(loss, params, batch):
     return median, jax.device_get(loop(median)[0])
 
 
-def check(label, found, expected):
-    """The largest relative error of any one weight's sum. Raises where it is too large."""
-    errors = jax.tree.map(
-        lambda x, y: float(np.linalg.norm(x - y) / np.linalg.norm(y)), found, expected
-    )
-    for path, error in jax.tree.leaves_with_path(errors):
-        if not error <= TOLERANCE:  # NaN fails too.
+def check(workload, method, found, expected):
+    """The relative error of the whole sum. Raises where it, or any one weight's, is too large."""
+
+    def require(what, found, expected, limit):
+        error = _norm(jax.tree.map(np.subtract, found, expected)) / _norm(expected)
+        if not error <= limit:  # NaN fails too.
             raise DisagreementError(
-                f"{label}: the clipped sum of {jax.tree_util.keystr(path)} differs from a loop "
-                f"over examples by {error:.2g} of its norm, and {TOLERANCE:g} is allowed. Fix the "
-                "method, or leave it out with --methods."
+                f"{workload}, {method}: the clipped sum of {what} differs from a loop over "
+                f"examples by {error:.2g} of its norm, and {limit:g} is allowed. Fix the method, "
+                "or leave it out with --methods."
             )
-    return max(jax.tree.leaves(errors))
+        return error
+
+    tolerance = 5e-3 if workload in _KINKED else 1e-3
+    pairs = zip(jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True)
+    for (path, x), y in pairs:
+        require(jax.tree_util.keystr(path), x, y, 10 * tolerance)
+    return require("all weights", found, expected, tolerance)
+
+
+def _norm(tree):
+    return math.sqrt(sum(np.square(x, dtype=np.float64).sum() for x in jax.tree.leaves(tree)))

@@ -58,9 +58,9 @@ class _Entry:
             return
         self.trial, self.result["measured_bytes"] = self.worker.call(worker.warm_up, gpu)
         if self.method in _CHECKED:
-            label = f"{case.workload}, {self.method} {self.result['setting']}".strip()
+            label = f"{self.method} {self.result['setting']}".strip()
             found = self.worker.call(worker.clipped_sum)
-            self.result["error"] = agreement.check(label, found, expected)
+            self.result["error"] = agreement.check(case.workload, label, found, expected)
         if self.is_peer and self.method in _CHECKED:
             # A first step is slow, but on a CPU not by seconds and many times over.
             if gpu or self.trial < max(2, 8 * best):

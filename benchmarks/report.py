@@ -89,7 +89,7 @@ def _notes(results):
         )
     if errors := [result["error"] for *_, result in every if "error" in result]:
         notes.append(
-            "At a norm that clips half the examples, no weight's clipped sum differed from a loop "
+            "At a norm that clips half the examples, no method's clipped sum differed from a loop "
             f"over examples by more than {max(errors):.1e} of its norm."
         )
     return "\n".join(f"- {note}" for note in notes)

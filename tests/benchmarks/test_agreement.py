@@ -16,13 +16,19 @@ def test_the_reference_clips_half_the_examples():
 
 def test_rounding_is_accepted_and_reported():
     found = SUM | {"w": SUM["w"] * (1 + 1e-5)}
-    assert agreement.check("peer", found, SUM) == pytest.approx(1e-5)
+    assert agreement.check("vit", "peer", found, SUM) == pytest.approx(1e-5)
 
 
 @pytest.mark.parametrize(
     ("name", "wrong"),
-    [("w", BATCH.sum(0)), ("w", SUM["w"] * 1.01), ("w", SUM["w"] * np.nan), ("small", np.zeros(1))],
+    [("w", BATCH.sum(0)), ("w", SUM["w"] * np.nan), ("small", np.zeros(1))],
 )
 def test_a_wrong_sum_is_rejected_with_its_method_and_weight(name, wrong):
     with pytest.raises(agreement.DisagreementError, match=rf"peer: .*'{name}'"):
-        agreement.check("peer", SUM | {name: wrong}, SUM)
+        agreement.check("mlp", "peer", SUM | {name: wrong}, SUM)
+
+
+@pytest.mark.parametrize(("workload", "scale"), [("vit", 1.002), ("resnet", 1.01)])
+def test_a_slightly_wrong_scale_is_rejected(workload, scale):
+    with pytest.raises(agreement.DisagreementError, match="all weights"):
+        agreement.check(workload, "peer", {name: x * scale for name, x in SUM.items()}, SUM)
