@@ -24,7 +24,7 @@ from entrenar_jax.trees import is_float
 _MAX_DEPTH = 64
 _MAX_SUMMANDS = 10_000
 
-_VECTOR = "it is a vector, such as a bias or a scale, and no larger than its factors would be"
+_VECTOR = "it is a vector, no larger than its factors"
 _ENTRYWISE = "it is used entry by entry, as a bias, a position embedding, a mask or a penalty is"
 _ONE_CHANNEL = "each of its groups has one input or one output, as in a depthwise convolution"
 # What to tell a user about the operations without a rule that gradients most often come from.
