@@ -50,7 +50,7 @@ def test_both_forms_of_a_convolution_match_the_loop(kernel, image, use, form):
     odd_layouts=((2, 4, 3, 1), (4, 2, 2, 5), conv("HCNW WOHI CWHN", (2, 1), feature_group_count=2)),
     three_dimensions=((2, 1, 2, 2, 3), (1, 3, 2, 4, 2), conv("NDHWC DHWIO NDHWC", (1, 1, 2))),
     depthwise_with_a_multiplier=((3, 1, 4), (1, 5, 2), line(feature_group_count=2)),
-    batch_groups=((2, 2, 4), (2, 4, 2), line(batch_group_count=2)),
+    as_the_image=((1, 5, 2), (3, 2, 3), lambda w, x: line()(x, w)),
     transposed=((3, 2, 2, 3), (1, 3, 2, 2), transposed((2, 3), "SAME")),
     transposed_kernel=((3, 3, 2), (1, 4, 2), transposed((2,), "VALID", transpose_kernel=True)),
     under_vmap=((2, 2, 3), (3, 1, 4, 2), jax.vmap(line(), (None, 0))),
@@ -72,7 +72,7 @@ def test_convolutions_stay_factored(kernel, image, use, factored):
         (1, 6, 2),
         lambda w, x: transposed((2,), "SAME", transpose_kernel=True)(w, jnp.tanh(line((2,))(w, x))),
     ),
-    as_the_image=((1, 5, 2), (3, 2, 3), lambda w, x: line()(x, w)),
+    batch_groups=((2, 2, 4), (2, 4, 2), line(batch_group_count=2)),
 )
 def test_other_convolutions_are_dense_and_right(kernel, image, use, factored):
     assert method_of(use, kernel, normal(1, 6, *image)) == "dense"
