@@ -1,31 +1,12 @@
 """A convolution as a product of a patch matrix and a kernel matrix."""
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
-
-def shifted_views(
-    x: jax.Array,
-    offsets: Sequence[int],
-    offset_steps: Sequence[int],
-    counts: Sequence[int],
-    strides: Sequence[int],
-) -> list[jax.Array]:
-    """For each offset within a window, that entry of every window. Acts on the leading axes."""
-    rest = x.shape[len(offsets) :]
-    views = []
-    for offset in itertools.product(*map(range, offsets)):
-        start = [o * step for o, step in zip(offset, offset_steps, strict=True)]
-        stop = [a + (n - 1) * s + 1 for a, n, s in zip(start, counts, strides, strict=True)]
-        zeros, ones = [0] * len(rest), [1] * len(rest)
-        views.append(lax.slice(x, [*start, *zeros], [*stop, *rest], [*strides, *ones]))
-    return views
+from entrenar_jax.per_example.windows import Slide, padded, patches
 
 
 class Convolution:
@@ -40,35 +21,30 @@ class Convolution:
         self.output_order = [*out_spec[2:], *out_spec[:2]]
         self.batch_groups = params["batch_group_count"]
         self.feature_groups = params["feature_group_count"]
-        self.strides, self.dilation = params["window_strides"], params["rhs_dilation"]
         self.padding = [
             (int(low), int(high), int(spacing) - 1)
             for (low, high), spacing in zip(params["padding"], params["lhs_dilation"], strict=True)
         ]
-        self.window = [rhs[d] for d in self.rhs_spec[2:]]
-        self.padded = [
-            low + high + lhs[d] + (lhs[d] - 1) * gaps
-            for d, (low, high, gaps) in zip(self.lhs_spec[2:], self.padding, strict=True)
-        ]
-        self.positions = [
-            (size - (window - 1) * dilation - 1) // stride + 1
-            for size, window, dilation, stride in zip(
-                self.padded, self.window, self.dilation, self.strides, strict=True
-            )
-        ]
+        self.slides = []
+        for axis, (low, high, gaps) in enumerate(self.padding):
+            size, taps = lhs[self.lhs_spec[2 + axis]], rhs[self.rhs_spec[2 + axis]]
+            stride, dilation = params["window_strides"][axis], params["rhs_dilation"][axis]
+            room = low + high + (size - 1) * (gaps + 1) - (taps - 1) * dilation
+            self.slides.append(Slide(room // stride + 1, stride, taps, dilation))
 
     def patch_rows(self, lhs: jax.Array) -> jax.Array:
         """A weight gradient's left factor: (groups, rows, kernel positions × input channels)."""
         batch, feature, *spatial = self.lhs_spec
-        x = lhs.transpose(*spatial, feature, batch)
-        x = lax.pad(x, x.dtype.type(0), [*self.padding, (0, 0, 0), (0, 0, 0)])
-        views = shifted_views(x, self.positions, self.strides, self.window, self.dilation)
-        rows = math.prod(views[0].shape[:-1])
-        patches = jnp.concatenate(views, axis=-1).reshape(rows, len(views), self.batch_groups, -1)
-        return patches.transpose(2, 0, 1, 3).reshape(self.batch_groups, rows, -1)
+        turned = tuple(Slide(s.taps, s.dilation, s.count, s.stride) for s in self.slides)
+        x = padded(
+            lhs.transpose(feature, *spatial, batch), 0, [(0, 0, 0), *self.padding, (0, 0, 0)]
+        )
+        rows = patches(x, turned)
+        rows = rows.reshape(len(rows), -1, self.batch_groups, lhs.shape[batch] // self.batch_groups)
+        return rows.transpose(2, 0, 1, 3).reshape(self.batch_groups, len(rows), -1)
 
     def kernel_rows(self, rhs: jax.Array) -> jax.Array:
         """A weight gradient's right factor: (groups, rows, output channels)."""
         output, feature, *spatial = self.rhs_spec
-        x = rhs.transpose(*spatial, feature, output)
+        x = rhs.transpose(feature, *spatial, output)
         return x.reshape(math.prod(x.shape[:-1]), self.batch_groups, -1).swapaxes(0, 1)

@@ -11,6 +11,7 @@ from jax import lax
 
 from entrenar_jax.per_example import costs, terms
 from entrenar_jax.per_example.blocks import Block, Dense, Factored, Factors
+from entrenar_jax.per_example.fence import stored
 from entrenar_jax.per_example.graph import Value, derive
 from entrenar_jax.per_example.layout import NotFactored, Place, swapped
 from entrenar_jax.per_example.terms import Opaque, Product, Term
@@ -83,8 +84,12 @@ def _cheapest(parts: Sequence[Product], machine: costs.Machine) -> Choice:
     if factored < dense:
         factors = tuple(Factors(part.left, part.right) for part in parts)
         return Choice(Factored(factors, None, place), True, what)
+    if m > n and not lookup_rows:
+        parts = [terms.swap_sides(part) for part in parts]  # The left factor gets transposed.
     entries = functools.reduce(functools.partial(derive, jnp.add), map(_multiply_out, parts))
-    return Choice(Dense(entries, None, place), False, f"{what}: cheaper to build than to factor")
+    return Choice(
+        Dense(entries, None, parts[0].place), False, f"{what}: cheaper to build than to factor"
+    )
 
 
 def _merge_repeats(sorted_ids: jax.Array, order: jax.Array, rows: jax.Array) -> jax.Array:
@@ -102,7 +107,8 @@ def _multiply_out(term: Product) -> Value:
         right = right.astype(at_least_float32(right.dtype))
         if not is_float(left.dtype):
             return jnp.zeros(shape, right.dtype).at[0, left[0]].add(right[0])
-        return jnp.einsum("gtm,gtn->gmn", left.astype(right.dtype), right, precision="highest")
+        # CPUs run many small products twice as fast when the left factor lies transposed.
+        return jnp.matmul(stored(left.astype(right.dtype).mT), right, precision="highest")
 
     return derive(multiply, term.left, term.right)
 

@@ -1,0 +1,22 @@
+"""Keeps XLA's CPU compiler from fusing an array into its readers where that is much slower."""
+
+import jax
+import numpy as np
+from jax.custom_batching import custom_vmap
+
+
+@custom_vmap
+def stored(x: jax.Array) -> jax.Array:
+    """`x`, written to memory in its own shape and order.
+
+    On jax 0.10 a CPU fuses across `optimization_barrier`, but never into a scatter. This one does
+    nothing, in place.
+    """
+    if jax.default_backend() != "cpu" or not x.size:
+        return x
+    numbers = jax.lax.ScatterDimensionNumbers(tuple(range(1, x.ndim + 1)), (), (0,))
+    zeros = np.zeros((2, *[1] * x.ndim), x.dtype)
+    return jax.lax.scatter_add(x, np.zeros((2, 1), np.int32), zeros, numbers)
+
+
+stored.def_vmap(lambda _, batched, x: (stored(x), batched[0]))

@@ -1,0 +1,102 @@
+"""The CPU forms of primitives, against the primitives themselves."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from entrenar_jax.per_example import cpu, graph
+from entrenar_jax.per_example.evaluate import evaluate
+
+
+def rewritten(function, *args):
+    """The function's results with the CPU forms, and the primitives that those replaced."""
+    replaced = set()
+
+    def watched(name):
+        def rewrite(*operands, **params):
+            result = cpu.REWRITES[name](*operands, **params)
+            if result is not None:
+                replaced.add(name)
+            return result
+
+        return rewrite
+
+    program = graph.from_jaxpr(jax.make_jaxpr(function)(*args), [True] * len(args))
+
+    def run(*args):
+        inputs = dict(zip(program.inputs, args, strict=True))
+        return evaluate(program, inputs, program.outputs, {n: watched(n) for n in cpu.REWRITES})
+
+    return jax.jit(run)(*args), replaced
+
+
+def with_gradient(function, random, *args):
+    cotangent = random.integers(-3, 4, jax.eval_shape(function, *args).shape).astype(np.float32)
+
+    def both(x, *rest):
+        value, pullback = jax.vjp(lambda x: function(x, *rest), x)
+        return value, pullback(cotangent)[0]
+
+    return both
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_convolutions_and_their_input_gradients_are_unchanged(seed):
+    random = np.random.default_rng(seed)
+    rank, groups = 1 + seed % 3, 1 + (seed % 4 == 3)
+    inputs, outputs = random.choice([1, 3, 8], 2) * groups
+    space = "HWD"[:rank]
+    names = ["".join(random.permutation(list(axes + space))) for axes in ("NC", "OI", "NC")]
+    sizes = dict(zip(space, random.integers(7, 10, rank), strict=True), N=2, C=inputs)
+    taps = dict(zip(space, random.integers(1, 5, rank), strict=True), O=outputs, I=inputs // groups)
+    # Small whole numbers add up exactly, in any order.
+    x = random.integers(-3, 4, [sizes[a] for a in names[0]]).astype(np.float32)
+    kernel = random.integers(-3, 4, [taps[a] for a in names[1]]).astype(np.float32)
+    options = {
+        "window_strides": random.integers(1, 4, rank).tolist() if seed % 5 else [1] * rank,
+        "padding": [(random.integers(-1, 4), random.integers(1, 4)) for _ in space],
+        "lhs_dilation": random.integers(1, 4, rank).tolist() if seed % 5 < 2 else None,
+        "rhs_dilation": random.integers(1, 3, rank).tolist() if seed % 7 == 0 else None,
+        "dimension_numbers": tuple(names),
+        "feature_group_count": groups,
+    }
+    both = with_gradient(lambda x, k: lax.conv_general_dilated(x, k, **options), random, x, kernel)
+    results, replaced = rewritten(both, x, kernel)
+    assert replaced == {"conv_general_dilated"}
+    for got, expected in zip(results, jax.jit(both)(x, kernel), strict=True):
+        np.testing.assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("kind", ["max", "sum"])
+def test_pooling_keeps_its_values_and_its_ties(kind, seed):
+    random = np.random.default_rng(seed)
+    rank = 1 + seed % 3
+    # Three values, so that most windows have a tie.
+    x = random.integers(3, size=[2, *random.integers(4, 9, rank), 3]).astype(np.float32)
+    window, strides = ((1, *random.integers(1, 4, rank).tolist(), 1) for _ in range(2))
+    uneven = [(0, 0), *(random.integers(w, size=2).tolist() for w in window[1:-1]), (0, 0)]
+    padding = ["VALID", "SAME", uneven, uneven][seed % 4]
+    start, combine = (-jnp.inf, lax.max) if kind == "max" else (0.0, lax.add)
+    both = with_gradient(
+        lambda x: lax.reduce_window(x, start, combine, window, strides, padding), random, x
+    )
+    results, replaced = rewritten(both, x)
+    assert replaced == {f"reduce_window_{kind}"} | (
+        {"select_and_scatter_add"} if kind == "max" else set()
+    )
+    for got, expected in zip(results, jax.jit(both)(x), strict=True):
+        np.testing.assert_array_equal(got, expected)
+
+
+def test_a_wide_window_and_min_pooling_are_left_alone():
+    def pools(x):
+        wide = lax.reduce_window(x, -jnp.inf, lax.max, (40,), (1,), "VALID")
+        return wide.sum() + lax.reduce_window(x, jnp.inf, lax.min, (2,), (2,), "VALID").sum()
+
+    x = np.random.default_rng(0).normal(size=50).astype(np.float32)
+    (got,), replaced = rewritten(jax.grad(pools), x)
+    assert not replaced
+    np.testing.assert_array_equal(got, jax.grad(pools)(x))
