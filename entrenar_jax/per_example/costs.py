@@ -34,14 +34,22 @@ def factored_cost(machine: Machine, matmul_rows: int, lookup_rows: int, m: int, 
     return flops + machine.flops_per_float * (3 * (matmul_rows * m + rows * n) + 2 * rows**2)
 
 
-def dense_cost(machine: Machine, m: int, n: int) -> float:
-    """Per group: the gradient is written, scanned for its range, squared and summed."""
-    return machine.flops_per_float * 4 * m * n
+def dense_cost(machine: Machine, matmul_rows: int, m: int, n: int) -> float:
+    """Per group: the gradient is written, scanned for its range, squared and summed.
+
+    And a product for each example takes about a quarter longer than one for them all.
+    """
+    return (machine.flops_per_float * 4 + matmul_rows / 2) * m * n
 
 
 def merged_rows_cost(machine: Machine, rows: int, n: int) -> float:
     """A lookup whose repeated rows are added up first: a sort, a scatter, and the dense passes."""
     return machine.flops_per_float * rows * (10 * n + 40 * math.log2(rows))
+
+
+def bag_cost(machine: Machine, rows: int, n: int) -> float:
+    """A lookup whose rows are multiples of one vector: every pair of ids is compared."""
+    return machine.flops_per_float * (2 * rows**2 + 3 * n)
 
 
 def chunk_size(machine: Machine, examples: int, example_bytes: int, weight_bytes: int) -> int:

@@ -1,6 +1,7 @@
 """Turns a weight's terms into blocks, each in the form that costs least."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from entrenar_jax.per_example import costs, terms
+from entrenar_jax.fence import stored
+from entrenar_jax.per_example import bags, costs, terms
 from entrenar_jax.per_example.blocks import Block, Dense, Factored, Factors
-from entrenar_jax.per_example.fence import stored
 from entrenar_jax.per_example.graph import Value, derive
 from entrenar_jax.per_example.layout import NotFactored, Place, swapped
 from entrenar_jax.per_example.terms import Opaque, Product, Term
@@ -74,8 +75,16 @@ def _cheapest(parts: Sequence[Product], machine: costs.Machine) -> Choice:
     what = " and ".join(f"{p.source} of {p.rows} row{'s' * (p.rows > 1)}" for p in parts)
     what += f" in each of {groups} groups" if groups > 1 else ""
     factored = costs.factored_cost(machine, matmul_rows, lookup_rows, m, n)
-    dense = costs.dense_cost(machine, m, n)
-    if not matmul_rows and costs.merged_rows_cost(machine, lookup_rows, n) < min(factored, dense):
+    dense = costs.dense_cost(machine, matmul_rows, m, n)
+    merged = math.inf if matmul_rows else costs.merged_rows_cost(machine, lookup_rows, n)
+    bag = None if matmul_rows else bags.parts(parts[0].right)
+    if bag and costs.bag_cost(machine, lookup_rows, n) < min(factored, dense, merged):
+        ids, (weights, vector) = parts[0].left, bag
+        row = Factors(
+            derive(bags.merge_weights, ids, weights), derive(lambda x: x[None, None], vector)
+        )
+        return Choice(Factored((row,), ids, place), True, f"{what}, which are only summed")
+    if merged < min(factored, dense):
         (part,) = parts
         order = derive(jnp.argsort, part.left)
         ids = derive(functools.partial(jnp.take_along_axis, axis=1), part.left, order)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from entrenar_jax.per_example import terms
+from entrenar_jax.per_example import bags, terms
 from entrenar_jax.per_example.graph import Node, Value, derive
 from entrenar_jax.per_example.layout import Axis, NotFactored, Place, Side, simplified
 from entrenar_jax.per_example.terms import Product
@@ -123,7 +123,12 @@ def from_scatter(node: Node) -> Product:
     """The transpose of `table[ids]`, `jnp.take` and `nn.Embed`."""
     _, starts, updates = node.inputs
     windows, order = _scatter_windows(node)
-    return windows.lookup(starts, derive(lambda x: x.transpose(order), updates))
+    term = windows.lookup(starts, derive(lambda x: x.transpose(order), updates))
+    bag = bags.split(updates, node.params["dimension_numbers"].update_window_dims)
+    if bag is None or bag[0].size != term.rows:
+        return term
+    weights = derive(lambda w, at: jnp.where(windows.locate(at)[1], w, 0), bag[0], starts)
+    return dataclasses.replace(term, right=bags.rows(weights, bag[1]))
 
 
 def route_scatter(node: Node, found: Sequence[Product]) -> list[Product]:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from entrenar_jax.per_example.fence import stored
+from entrenar_jax.fence import stored
 
 Padding: TypeAlias = Sequence[tuple[int, int, int]]
 """For each axis: entries before, entries after, and entries between neighbours."""

@@ -1,11 +1,11 @@
-"""The ChaCha20 block function of RFC 8439: one form that compiles fast, and one that runs fast."""
-
-from collections.abc import Sequence
+"""The ChaCha20 block function of RFC 8439, in a small form and in a fast one."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+from entrenar_jax.random.kernel import in_one_loop
 
 _CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")
 
@@ -30,14 +30,14 @@ def blocks(key: jax.Array, nonce: jax.Array, count: int) -> jax.Array:
     is_counter = (np.arange(16) == 12)[:, None]
     start = jnp.where(is_counter, lax.iota(jnp.uint32, count), words[:, None])
 
-    def one_round(index: jax.Array, rows: Sequence[jax.Array]) -> list[jax.Array]:
+    def one_round(index: jax.Array, state: jax.Array) -> jax.Array:
         # Shifting row i by i turns the diagonals into columns; the next round shifts them back.
-        sign = 1 - 2 * (index % 2)
-        mixed = _quarter_round(*rows)
-        return [row[(jnp.arange(4) + sign * i) % 4] for i, row in enumerate(mixed)]
+        row, column = np.divmod(np.arange(16, dtype=np.int32), 4)
+        mixed = jnp.stack(in_one_loop(_quarter_round, *state.reshape(4, 4, count)))
+        shifted = 4 * row + ((column + (1 - 2 * (index & 1)) * row) & 3)
+        return mixed.reshape(16, count).at[shifted].get(mode="promise_in_bounds")
 
-    rows = lax.fori_loop(0, 20, one_round, list(start.reshape(4, 4, count)))
-    return jnp.concatenate(rows) + start
+    return lax.fori_loop(0, 20, one_round, start) + start
 
 
 @jax.jit

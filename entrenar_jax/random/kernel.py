@@ -5,6 +5,7 @@ into hundreds of passes through memory. The exception is a reduction of several 
 whose combining function is compiled whole. So the function goes in there.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -15,10 +16,13 @@ from jax import lax
 _EMPTY, _INPUT, _RESULT = np.arange(3, dtype=np.uint8)
 
 
-def in_one_loop(
-    function: Callable[..., Sequence[jax.Array]], *inputs: jax.Array
-) -> list[jax.Array]:
+def in_one_loop(function: Callable[..., list[jax.Array]], *inputs: jax.Array) -> list[jax.Array]:
     """`function(*inputs)`, for inputs that broadcast and no more results, all of one type."""
+    as_reduction = functools.partial(_as_reduction, function)
+    return lax.platform_dependent(*inputs, cpu=as_reduction, default=function)
+
+
+def _as_reduction(function: Callable[..., list[jax.Array]], *inputs: jax.Array) -> list[jax.Array]:
     shape = jnp.broadcast_shapes(*(x.shape for x in inputs))
     count = len(jax.eval_shape(function, *(jax.ShapeDtypeStruct((), x.dtype) for x in inputs)))
 

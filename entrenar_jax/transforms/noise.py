@@ -22,7 +22,7 @@ class NoiseState(NamedTuple):
 def add_noise(
     *, noise_multiplier: float, max_grad_norm: float, stream: int = 0
 ) -> optax.GradientTransformationExtraArgs:
-    """Adds Gaussian noise of standard deviation `noise_multiplier * max_grad_norm` to a clipped sum.
+    """Adds Gaussian noise, of standard deviation `noise_multiplier * max_grad_norm`, to a sum.
 
     Call it as `tx.update(grads, state, params, key=key)`. The noise depends on the key, the number
     of updates so far, the leaves' paths and `stream`, so one key serves a whole run. Two noise
@@ -62,11 +62,7 @@ def noisy(tree: PyTree, std: Any, key: jax.Array, step: jax.Array, stream: Any =
     leaves = [leaf for _, leaf in named]
     purpose = "noise" + "".join(f" {jax.tree_util.keystr(path)}" for path, _ in named)
     nonce = keys.make_nonce(purpose, step).at[0].add(jnp.asarray(stream, jnp.uint32))
-    sizes = [leaf.size for leaf in leaves]
-    noise = jnp.split(normal.normal(keys.key_words(key), nonce, sum(sizes)), np.cumsum(sizes)[:-1])
-    return treedef.unflatten(
-        (x + std * z.reshape(x.shape)).astype(x.dtype) for x, z in zip(leaves, noise)
-    )
+    return treedef.unflatten(normal.add_normal(leaves, std, keys.key_words(key), nonce))
 
 
 def _check_summed(updates: PyTree, shapes: trees.Static) -> None:
@@ -78,5 +74,5 @@ def _check_summed(updates: PyTree, shapes: trees.Static) -> None:
             )
         if not trees.is_float(jnp.result_type(leaf)):
             raise EntrenarError(
-                f"Gradient '{name}' has type {jnp.result_type(leaf)}; it must be real floating point."
+                f"Gradient '{name}' has type {jnp.result_type(leaf)}, not real floating point."
             )

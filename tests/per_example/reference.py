@@ -15,8 +15,8 @@ from entrenar_jax.random.keys import example_keys
 
 _RULED_OUT = {
     "factored": ("dense_cost", "merged_rows_cost"),
-    "merged": ("dense_cost", "factored_cost"),
-    "dense": ("factored_cost", "merged_rows_cost"),
+    "merged": ("dense_cost", "factored_cost", "bag_cost"),
+    "dense": ("factored_cost", "merged_rows_cost", "bag_cost"),
     "chosen": (),
 }
 
