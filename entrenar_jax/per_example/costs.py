@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import jax
+import numpy as np
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Machine:
 def current_machine() -> Machine:
     if jax.default_backend() == "cpu":
         # A chunk that stays in the last-level cache is faster than the whole batch at once.
-        return Machine(flops_per_float=30, chunk_bytes=16 << 20, is_cpu=True)
+        return Machine(flops_per_float=30, chunk_bytes=24 << 20, is_cpu=True)
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 16 << 30)
     return Machine(flops_per_float=100, chunk_bytes=memory // 4, is_cpu=False)
 
@@ -52,12 +54,20 @@ def bag_cost(machine: Machine, rows: int, n: int) -> float:
     return machine.flops_per_float * (2 * rows**2 + 3 * n)
 
 
-def chunk_size(machine: Machine, examples: int, example_bytes: int, weight_bytes: int) -> int:
-    """Equal chunks that cover `examples` and fit the machine's budget.
+def chunk_size(
+    machine: Machine, batch_sizes: Sequence[int], example_bytes: int, weight_bytes: int
+) -> int:
+    """The chunk that fits the machine's budget and does least work on batches of these sizes.
 
-    Every chunk reads the weights and adds to their gradients. On a CPU the budget grows with the
-    weights, which keeps that a small part of the chunk's work.
+    Work is counted in bytes. Padding is work, and so is starting a chunk, which reads the weights
+    and adds to their gradients. On a CPU the budget grows with the weights to keep that small.
     """
+    most, example_bytes = max(1, *batch_sizes), max(1, example_bytes)
     budget = max(machine.chunk_bytes, 4 * weight_bytes if machine.is_cpu else 0)
-    largest = max(1, budget // max(1, example_bytes))
-    return math.ceil(examples / math.ceil(examples / largest))
+    if most * example_bytes > max(machine.chunk_bytes // 4, 2 * weight_bytes):
+        # Factors take about as much memory again as a plain gradient's activations.
+        most = -(-most // 2)
+    sizes = np.arange(1, min(most, max(1, budget // example_bytes)) + 1, dtype=np.float64)
+    chunks = sum(np.ceil(batch / sizes) for batch in batch_sizes)
+    work = chunks * (sizes * example_bytes + weight_bytes / 4 + machine.chunk_bytes / 24)
+    return int(sizes[np.argmin(work)])

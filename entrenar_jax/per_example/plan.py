@@ -85,9 +85,9 @@ class Plan:
     def example_bytes(self) -> int:
         return peak_bytes(jax.tree.leaves(self._outputs))
 
-    def chunk_size(self, examples: int) -> int:
+    def chunk_size(self, *batch_sizes: int) -> int:
         weight_bytes = sum(math.prod(w.shape) * w.dtype.itemsize for w in self.weights)
-        return costs.chunk_size(self._machine, examples, self.example_bytes(), weight_bytes)
+        return costs.chunk_size(self._machine, batch_sizes, self.example_bytes(), weight_bytes)
 
 
 def split_loss(result: Any, has_aux: bool) -> tuple[jax.Array, PyTree]:

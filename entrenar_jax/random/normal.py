@@ -52,6 +52,7 @@ def normal_pair(words: Sequence[jax.Array]) -> list[jax.Array]:
     return [lax.select(swap, across, along), lax.select(swap, along, across)]
 
 
+@jax.jit
 def _block_of_normals(*inputs: jax.Array) -> list[jax.Array]:
     words = chacha.unrolled_block(*inputs)
     values = [x for i in range(0, 16, 4) for x in normal_pair(words[i : i + 4])]

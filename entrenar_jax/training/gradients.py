@@ -1,6 +1,7 @@
 """The gradient that a step hands to its optimizer: a noisy clipped mean, or a plain mean."""
 
 import math
+import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -26,9 +27,10 @@ def private_gradient(
 ) -> tuple[list[jax.Array], PyTree]:
     """For each trained weight, the noisy sum over the expected batch size; and the loss's aux."""
     expected = batch.sample_rate * batch.num_examples
-    # Chunks are sized for all but the largest few batches, not for the capacity.
-    usual = math.ceil(expected + 2 * math.sqrt(expected * (1 - batch.sample_rate)))
-    chunk = chunk_size or plan.chunk_size(min(usual, len(batch.mask)))
+    # Chunks suit the batch's likely sizes, not its capacity, and never depend on its true size.
+    spread = math.sqrt(expected * (1 - batch.sample_rate))
+    likely = [max(1, round(expected + z * spread)) for z in statistics.NormalDist().quantiles(50)]
+    chunk = chunk_size or plan.chunk_size(*likely)
     sums, aux = sum_in_chunks(plan, examples, batch.mask, float(privacy.max_grad_norm), chunk)
     sums = noisy(trees.select(sums, plan.trainable), privacy.noise_std(), key, batch.step)
     # The true size of the batch is private, so the expected one stands in for it.
