@@ -20,7 +20,8 @@ from entrenar_jax.trees import is_float
 # Rounding margins, in units of the float's epsilon. docs/engine.md gives the reasoning.
 _PRODUCT_MARGIN = 64.0
 _ENTRY_MARGIN = 4.0
-_SUM_MARGIN = 0.25
+# Cancellation is heavy where the terms outweigh the squared norm by this much for each row.
+_HEAVY = 4
 
 # Scaled entries are at most 4. This takes the place of a NaN or an infinity: it shows in its row's
 # length, and unlike them it vanishes when its example gets a weight of zero.
@@ -38,11 +39,15 @@ class Scaled(NamedTuple):
 
 
 class _Grams(NamedTuple):
-    """The inner products of a block's rows on either side, and the rows' exponents."""
+    """The inner products of a block's rows on either side, and three figures for each row."""
 
     left: jax.Array
     right: jax.Array
     exponent: jax.Array
+    drift: jax.Array
+    """The relative error that the row's products with itself turned out to have."""
+    worst: jax.Array
+    """The most that a product of rows this long can be off, relative to their lengths."""
 
 
 def power_of_two(exponent: jax.Array, dtype: Any) -> jax.Array:
@@ -83,21 +88,52 @@ def squared_norms(blocks: Sequence[Sequence[Scaled]]) -> tuple[jax.Array, jax.Ar
     for grams in map(_grams, blocks):
         by_rows[grams.exponent.shape[-1]].append(grams)
     joined = [_Grams(*map(jnp.concatenate, zip(*alike, strict=True))) for alike in by_rows.values()]
-    squares, tops, finite = map(jnp.stack, zip(*map(_gram_sum, joined), strict=True))
+    sums, tops, finite = map(jnp.stack, zip(*map(_gram_sums, joined), strict=True))
     top = tops.max(axis=0)
-    total = jnp.sum(squares * power_of_two(2 * (tops - top), squares.dtype), axis=0)
+    total, worst = jnp.sum(sums * power_of_two(2 * (tops - top), sums.dtype)[:, None], axis=0)
+    # Under heavy cancellation the rounding errors may be all that is left, so assume the worst.
+    allowance = max(_HEAVY * _rows(parts) * _worst_error(parts) for parts in blocks)
+    total = jnp.maximum(total, 0)
+    total += jnp.maximum(worst - allowance * total, 0)
     return jnp.where(finite.all(axis=0), total, 0), top
+
+
+def _rows(parts: Sequence[Scaled]) -> int:
+    return sum(part.right.shape[2] for part in parts)
+
+
+def _worst_error(parts: Sequence[Scaled]) -> float:
+    """Each addition in an inner product rounds by up to half an epsilon."""
+    if _rows(parts) == 1:
+        return 0.0
+    longest = max(x.shape[-1] for x in jax.tree.leaves(parts) if is_float(x.dtype))
+    return (longest + _PRODUCT_MARGIN) * float(jnp.finfo(parts[0].right.dtype).eps) / 2
 
 
 @jax.jit
 def _grams(parts: Sequence[Scaled]) -> _Grams:
-    right = jnp.concatenate([part.right for part in parts], axis=2)
+    rights = jnp.concatenate([part.right for part in parts], axis=2)
     exponent = jnp.concatenate([part.exponent for part in parts], axis=2)
-    right_gram = _gram(right, right)
-    if parts[0].left is None:
-        return _Grams(jnp.ones_like(right_gram), right_gram, exponent)
-    left = jnp.block([[_gram(a.left, b.left).astype(right.dtype) for b in parts] for a in parts])
-    return _Grams(left, right_gram, exponent)
+    lefts = jnp.concatenate([_squared_lengths(p.left, p.right) for p in parts], axis=2)
+    lengths = lefts, _squared_lengths(rights, rights)
+    worst = jnp.full_like(lefts, _worst_error(parts))
+    if _rows(parts) == 1:
+        return _Grams(lengths[0][..., None], lengths[1][..., None], exponent, worst, worst)
+    left = jnp.block([[_gram(a.left, b.left).astype(rights.dtype) for b in parts] for a in parts])
+    grams = left, _gram(rights, rights)
+    # A matmul adds in sequence, and after one large entry it can lose thousands of small ones. A
+    # sum is compensated or pairwise, so the two differ by what was lost.
+    drift = sum(
+        abs(_diagonal(gram) - length) / jnp.where(length > 0, length, 1)
+        for gram, length in zip(grams, lengths, strict=True)
+    )
+    return _Grams(*grams, exponent, jnp.asarray(drift), worst)
+
+
+def _squared_lengths(rows: jax.Array | None, like: jax.Array) -> jax.Array:
+    if rows is None or not is_float(rows.dtype):
+        return jnp.ones(like.shape[:-1], like.dtype)
+    return jnp.sum(rows * rows, axis=-1)
 
 
 def _gram(a: Any, b: Any) -> jax.Array:
@@ -106,32 +142,34 @@ def _gram(a: Any, b: Any) -> jax.Array:
         return _gram(b, a).mT if is_float(b.dtype) else a[..., :, None] == b[..., None, :]
     if not is_float(b.dtype):
         return jnp.take_along_axis(a, b[..., None, :], axis=-1, mode="promise_in_bounds")
-    if a.shape[2] == b.shape[2] == 1:
-        return jnp.sum(a * b, axis=-1, keepdims=True)
     return jnp.einsum("gbsk,gbtk->gbst", a, b, precision="highest")
 
 
-def _gram_sum(grams: _Grams) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Σ over pairs of rows of ⟨left, left'⟩⟨right, right'⟩, plus what rounding may have taken.
+def _gram_sums(grams: _Grams) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Σ over pairs of rows of ⟨left, left'⟩⟨right, right'⟩, and the most that it can be off.
 
-    Large terms can cancel in this sum and leave only their rounding errors, so each pair adds a
-    margin in proportion to its own size. A gradient with little cancellation barely notices.
+    Each pair adds a margin, in proportion to its own size, for the rounding that does occur. A
+    gradient with little cancellation barely notices. Also gives the exponent and what is finite.
     """
-    left, right, exponent = grams
-    lefts, rights = (jnp.diagonal(gram, axis1=2, axis2=3) for gram in (left, right))
+    left, right, exponent, drift, worst = grams
+    lefts, rights = _diagonal(left), _diagonal(right)
     finite = jnp.all(jnp.maximum(lefts, rights) < _LONGEST_SQUARED, axis=(0, 2))
     exponent = jnp.where(jnp.minimum(lefts, rights) > 0, exponent, _NO_EXPONENT)
     top = exponent.max(axis=(0, 2))
-    weights = power_of_two(exponent - top[:, None], left.dtype)
+    weights = _outer(power_of_two(exponent - top[:, None], left.dtype))
     pairs = left * right
+    sizes = abs(left) * _outer(jnp.sqrt(rights)) + abs(right) * _outer(jnp.sqrt(lefts))
     if exponent.shape[-1] > 1:  # One row has nothing to cancel against.
-        left_size, right_size = _outer(jnp.sqrt(lefts)), _outer(jnp.sqrt(rights))
-        pairs += float(jnp.finfo(left.dtype).eps) * (
-            _PRODUCT_MARGIN * abs(pairs)
-            + _ENTRY_MARGIN * (abs(left) * right_size + abs(right) * left_size)
-            + _SUM_MARGIN * left_size * right_size
-        )
-    return jnp.sum(_outer(weights) * pairs, axis=(0, 2, 3)), top, finite
+        eps = float(jnp.finfo(left.dtype).eps)
+        relative = eps * _PRODUCT_MARGIN + drift[..., :, None] + drift[..., None, :]
+        pairs += relative * abs(pairs) + eps * _ENTRY_MARGIN * sizes
+    sums = [jnp.sum(weights * x, axis=(0, 2, 3)) for x in (pairs, worst[..., None] * sizes)]
+    return jnp.stack(sums), top, finite
+
+
+def _diagonal(gram: jax.Array) -> jax.Array:
+    size = gram.shape[-1]
+    return lax.slice_in_dim(gram.reshape(*gram.shape[:-2], -1), 0, None, size + 1, axis=2)
 
 
 def _outer(x: jax.Array) -> jax.Array:
