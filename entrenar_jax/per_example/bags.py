@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from entrenar_jax.per_example.graph import Node, Value, derive
+from entrenar_jax.per_example.graph import Value, derive
 from entrenar_jax.trees import at_least_float32
 
 _ENTRYWISE = ("mul", "div", "neg", "convert_element_type", "copy")
@@ -31,7 +31,7 @@ def _varying(value: Value, depth: int = 0) -> set[int]:
 
 
 def split(updates: Value, within: Sequence[int]) -> tuple[Value, Value] | None:
-    """A scatter's updates as a weight for each row and one vector, whose dimensions are `within`."""
+    """A scatter's updates as a weight for each row and one vector on the dimensions `within`."""
     across = [d for d in range(len(updates.shape)) if d not in within]
 
     def along(kept: Sequence[int], x: jax.Array) -> jax.Array:
@@ -61,7 +61,7 @@ def rows(weights: Value, vector: Value) -> Value:
 
 
 def parts(right: Value) -> Sequence[Value] | None:
-    node: Node | None = right.node
+    node = right.node
     return node.inputs if node is not None and node.name == _OUTER else None
 
 

@@ -1,5 +1,7 @@
 """The one implementation of clipping: blocks in, their clipped sum over the examples out."""
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from entrenar_jax.per_example import norms
-from entrenar_jax.per_example.blocks import Block, Dense, assemble
+from entrenar_jax.fence import stored
+from entrenar_jax.per_example import costs, norms
+from entrenar_jax.per_example.blocks import Block, Dense, Factored, assemble
 from entrenar_jax.per_example.layout import Place
 from entrenar_jax.trees import at_least_float32, fill, is_float, select
 
@@ -17,14 +20,13 @@ from entrenar_jax.trees import at_least_float32, fill, is_float, select
 _NORM_MARGIN = 4.0
 # Small dense blocks, such as biases, are clipped as one array: each costs a few kernels otherwise.
 _POOLED_SIZE = 4096
-_IN_BOUNDS = "promise_in_bounds"
 
 
 class ClippedSum:
     """A running sum of clipped gradients, for chunks of examples that have the same blocks."""
 
     def __init__(self, weights: Sequence[Any], blocks: Sequence[Sequence[Block]]) -> None:
-        """`blocks` holds each weight's blocks, of which only the kinds and places are read."""
+        """`blocks` holds each weight's blocks, of which only the kinds, shapes and places are read."""
         self._weights = weights
         self._places = [[block.place for block in own] for own in blocks]
         self._dtype = np.result_type(*(at_least_float32(weight.dtype) for weight in weights))
@@ -35,11 +37,16 @@ class ClippedSum:
         ]
         self._single = [not flag for flag in self._pooled]
         self._sizes = [math.prod(block.place.extent) for block in select(flat, self._pooled)]
-        self._shapes = [block.place.product_shape for block in select(flat, self._single)]
+        self._blocks = select(flat, self._single)
 
     def zeros(self) -> list[jax.Array]:
         pool = [(1, 1, sum(self._sizes))] if self._sizes else []
-        return [jnp.zeros(shape, self._dtype) for shape in (*self._shapes, *pool)]
+        shapes = (*(block.place.product_shape for block in self._blocks), *pool)
+        return self._turn([jnp.zeros(shape, self._dtype) for shape in shapes])
+
+    def _turn(self, totals: Sequence[jax.Array]) -> list[jax.Array]:
+        pairs = itertools.zip_longest(totals, map(_is_turned, self._blocks))
+        return [total.mT if turned else total for total, turned in pairs]
 
     def add(
         self,
@@ -64,7 +71,9 @@ class ClippedSum:
         totals = list(totals)
         for index, (block, parts) in enumerate(zip(packed, scaled, strict=True)):
             for part in parts:
-                totals[index] = _add_weighted(totals[index], part, block.ids, largest, top)
+                totals[index] = _add_weighted(
+                    totals[index], part, block.ids, largest, top, _is_turned(block)
+                )
         return totals
 
     def _pack(self, flat: list[Block]) -> list[Block]:
@@ -76,7 +85,7 @@ class ClippedSum:
 
     def gradients(self, totals: Sequence[jax.Array]) -> list[jax.Array]:
         """The sums in the weights' shapes, in float32 or wider: a narrower type would round up."""
-        products = fill(self._single, self._single, list(totals))
+        products = fill(self._single, self._single, self._turn(totals))
         if self._sizes:
             small = jnp.split(totals[-1].ravel(), np.cumsum(self._sizes)[:-1])
             products = fill(products, self._pooled, small)
@@ -93,9 +102,26 @@ def _parts(block: Block) -> Sequence[tuple[Any, Any]]:
     return block.parts
 
 
-@jax.jit
+def _is_turned(block: Block) -> bool:
+    """Whether a block is summed as its transpose, so that its narrower factor is on the left."""
+    _, m, n = block.place.product_shape
+    return isinstance(block, Factored) and m > n and any(_stores_left(*p) for p in block.parts)
+
+
+def _stores_left(left: Any, right: Any) -> bool:
+    if left is None or not is_float(left.dtype):
+        return False
+    return costs.transposing_pays(right.shape[-2], max(left.shape[-1], right.shape[-1]))
+
+
+@functools.partial(jax.jit, static_argnames="turned")
 def _add_weighted(
-    total: jax.Array, part: norms.Scaled, ids: jax.Array | None, largest: jax.Array, top: jax.Array
+    total: jax.Array,
+    part: norms.Scaled,
+    ids: jax.Array | None,
+    largest: jax.Array,
+    top: jax.Array,
+    turned: bool,
 ) -> jax.Array:
     left, right, exponent = part
     # Only a row with a side of zeros can lie above the top, and it must not meet an infinity.
@@ -105,15 +131,19 @@ def _add_weighted(
         left, ids = None, left
     if ids is not None:
         rows = right * coefficient if left is None else (left * coefficient).mT * right
-        return total[0].at[ids.ravel()].add(rows.reshape(ids.size, -1), mode=_IN_BOUNDS)[None]
+        rows, ids = rows.reshape(ids.size, -1), ids.ravel()
+        slots = (jnp.arange(rows.shape[1]), ids[:, None]) if turned else ids
+        return total[0].at[slots].add(rows, mode="promise_in_bounds")[None]
+    stores_left = _stores_left(left, right)
     if left is None:
         left = coefficient
-    elif left.shape[-1] < right.shape[-1]:
+    elif left.shape[-1] <= right.shape[-1]:
         left = left * coefficient
     else:
         right = right * coefficient
-    # With one axis to sum over, and no axis for a lone group, XLA transposes nothing.
+    # With one axis to sum over, and no axis for a lone group, XLA transposes nothing of itself.
     groups = (len(left),) * (len(left) > 1)
     left, right = (x.reshape(*groups, -1, x.shape[-1]) for x in (left, right))
-    product = jnp.einsum("...tm,...tn->...mn", left, right, precision="highest")
+    left, right = (right, left) if turned else (left, right)
+    product = jnp.matmul(stored(left.mT) if stores_left else left.mT, right, precision="highest")
     return total + product.reshape(total.shape)

@@ -54,6 +54,14 @@ def bag_cost(machine: Machine, rows: int, n: int) -> float:
     return machine.flops_per_float * (2 * rows**2 + 3 * n)
 
 
+def transposing_pays(rows: int, width: int) -> bool:
+    """Whether to write a product's left factor out transposed, given its rows in one example.
+
+    On a CPU, jax 0.10 multiplies by a transposed view at two thirds of the speed.
+    """
+    return jax.default_backend() == "cpu" and rows >= 8 and width >= 256
+
+
 def chunk_size(
     machine: Machine, batch_sizes: Sequence[int], example_bytes: int, weight_bytes: int
 ) -> int:

@@ -35,12 +35,12 @@ def add_noise(
     if not isinstance(stream, jax.Array):
         stream = checks.count("stream", stream)
 
-    def init(params: PyTree) -> NoiseState:
+    def init(params: PyTree) -> Any:
         return NoiseState(jnp.zeros((), jnp.uint32), record_shapes(params))
 
     def update(
-        updates: PyTree, state: NoiseState, params: PyTree = None, *, key: Any = None, **_: Any
-    ) -> tuple[PyTree, NoiseState]:
+        updates: PyTree, state: Any, params: PyTree = None, *, key: Any = None, **_: Any
+    ) -> tuple[PyTree, Any]:
         if key is None:
             raise EntrenarError(
                 "add_noise needs a key: call tx.update(grads, state, params, key=key), with a key "

@@ -8,6 +8,7 @@ from jax import lax
 
 from entrenar_jax.per_example import cpu, graph
 from entrenar_jax.per_example.evaluate import evaluate
+from tests.per_example.reference import assert_matches_loop, normal
 
 
 def rewritten(function, *args):
@@ -100,3 +101,19 @@ def test_a_wide_window_and_min_pooling_are_left_alone():
     (got,), replaced = rewritten(jax.grad(pools), x)
     assert not replaced
     np.testing.assert_array_equal(got, jax.grad(pools)(x))
+
+
+@pytest.mark.parametrize("shape", [(300, 12), (12, 300)])
+def test_wide_tied_and_stacked_weights_on_sequences_equal_the_loop(shape, factored):
+    """These are summed through a transposed factor, and the tall ones as their transposes."""
+
+    def loss(params, ids):
+        def layer(x, w):
+            return jnp.tanh(x @ w) @ w.T / 20, None
+
+        x, _ = lax.scan(layer, params["table"][ids], params["stack"])
+        return jnp.sin(x @ params["table"].T).sum()
+
+    params = {"table": normal(0, *shape) / 4, "stack": normal(1, 2, *shape[::-1]) / 4}
+    ids = np.random.default_rng(2).integers(10, size=(5, 9))
+    assert set(assert_matches_loop(loss, params, ids, chunk_size=2).values()) == {"factored"}
