@@ -90,6 +90,7 @@ def _is_static(node: Any) -> bool:
 
 def hold_static(params: PyTree) -> PyTree:
     """Wraps the leaves that are settings, not arrays, such as an Equinox model's activation."""
+    _refuse_shared_variables(params)
     module = getattr(sys.modules.get("equinox"), "Module", ())
 
     def hold(leaf: Any) -> Any:
@@ -102,6 +103,18 @@ def hold_static(params: PyTree) -> PyTree:
         return node if isinstance(node, float) else hold(node)
 
     return jax.tree.map(visit, params, is_leaf=lambda node: isinstance(node, module))
+
+
+def _refuse_shared_variables(params: PyTree) -> None:
+    """As a pytree, an NNX module has a copy of a shared variable for each place that holds it."""
+    variable = getattr(sys.modules.get("flax.nnx"), "Param", ())
+    seen: dict[int, str] = {}
+    for name, node in named_leaves(params, lambda node: isinstance(node, variable)):
+        if isinstance(node, variable) and seen.setdefault(id(node), name) != name:
+            raise EntrenarError(
+                f"'{seen[id(node)]}' and '{name}' are one shared variable, which would be trained "
+                "as two. Use loss, params = ej.from_nnx(model, loss), which keeps it tied."
+            )
 
 
 def release_static(params: PyTree) -> PyTree:

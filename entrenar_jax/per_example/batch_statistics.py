@@ -1,7 +1,7 @@
 """Refuses batch normalisation, which mixes examples and so has no per-example gradient."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -9,6 +9,7 @@ from jax.extend import core
 
 from entrenar_jax import trees
 from entrenar_jax.errors import EntrenarError
+from entrenar_jax.per_example import compat
 from entrenar_jax.trees import PyTree
 
 # What the errors say when Linen may not update its statistics, when NNX may not, and when a layer
@@ -18,22 +19,28 @@ _SYMPTOMS = ("batch_stats", "BatchStat", "unbound axis name", "Unbound axis name
 _CALLERS = ({"BatchNorm.__call__", "_compute_stats"}, {"BatchNorm.__call__.<locals>._stats"})
 
 
-def refuse() -> NoReturn:
+def _refuse() -> NoReturn:
     raise EntrenarError(
-        "The model computes batch statistics, as BatchNorm does in training mode. They mix "
-        "examples, and their running averages would be released without noise. Use GroupNorm or "
+        "The model computes batch statistics, as BatchNorm does in training mode. The loss sees "
+        "one example at a time, and statistics of many would leak them. Use GroupNorm or "
         "LayerNorm. For a pretrained model, keep its statistics frozen and use its inference mode: "
         "use_running_average=True in Flax, or eqx.nn.inference_mode in Equinox."
     )
 
 
-def check_error(error: Exception) -> None:
-    """Refuses a model whose trace failed because it wants statistics across the batch."""
-    if any(symptom in str(error) for symptom in _SYMPTOMS):
-        refuse()
+def checked_trace(function: Callable[..., Any], *args: Any) -> tuple[Any, PyTree]:
+    """The jaxpr of a function of one example and its result's shapes, unless it is refused."""
+    try:
+        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
+    except Exception as error:
+        if any(symptom in str(error) for symptom in _SYMPTOMS):
+            _refuse()
+        raise
+    _check_jaxpr(compat.open_jaxpr(jaxpr)[0])
+    return jaxpr, shapes
 
 
-def check_jaxpr(jaxpr: Any) -> None:
+def _check_jaxpr(jaxpr: Any) -> None:
     """Refuses a BatchNorm that was allowed to run.
 
     It would see one example at a time and quietly turn into another layer. Its equations are those
@@ -43,9 +50,9 @@ def check_jaxpr(jaxpr: Any) -> None:
         if eqn.primitive.name == "reduce_sum" and eqn.source_info.traceback is not None:
             callers = {frame.function_name for frame in eqn.source_info.traceback.frames}
             if any(functions <= callers for functions in _CALLERS):
-                refuse()
+                _refuse()
     for inner in core.subjaxprs(jaxpr):
-        check_jaxpr(inner)
+        _check_jaxpr(inner)
 
 
 def check_parameters(held: PyTree, trainable: Sequence[bool]) -> None:

@@ -26,7 +26,7 @@ class ClippedSum:
     """A running sum of clipped gradients, for chunks of examples that have the same blocks."""
 
     def __init__(self, weights: Sequence[Any], blocks: Sequence[Sequence[Block]]) -> None:
-        """`blocks` holds each weight's blocks, of which only the kinds, shapes and places are read."""
+        """`blocks` holds each weight's blocks. Only their kinds, shapes and places are read."""
         self._weights = weights
         self._places = [[block.place for block in own] for own in blocks]
         self._dtype = np.result_type(*(at_least_float32(weight.dtype) for weight in weights))

@@ -7,6 +7,13 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from entrenar_jax.per_example.estimates import Work
+
+# The clipping's own operations in a chunk, roughly.
+_OWN_OPERATIONS = 100
+# Once starting a chunk is this small a share of its time, a larger one only takes more memory.
+_START_SHARE = 0.05
+
 
 @dataclasses.dataclass(frozen=True)
 class Machine:
@@ -14,15 +21,17 @@ class Machine:
     """The arithmetic that takes as long as moving one float through memory."""
     chunk_bytes: int
     """The memory that a chunk's examples may hold."""
+    launch_bytes: int
+    """The memory traffic that takes as long as launching one operation."""
     is_cpu: bool
 
 
 def current_machine() -> Machine:
     if jax.default_backend() == "cpu":
         # A chunk that stays in the last-level cache is faster than the whole batch at once.
-        return Machine(flops_per_float=30, chunk_bytes=24 << 20, is_cpu=True)
+        return Machine(flops_per_float=30, chunk_bytes=24 << 20, launch_bytes=20_000, is_cpu=True)
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 16 << 30)
-    return Machine(flops_per_float=100, chunk_bytes=memory // 4, is_cpu=False)
+    return Machine(flops_per_float=100, chunk_bytes=memory // 4, launch_bytes=10**7, is_cpu=False)
 
 
 def factored_cost(machine: Machine, matmul_rows: int, lookup_rows: int, m: int, n: int) -> float:
@@ -63,19 +72,22 @@ def transposing_pays(rows: int, width: int) -> bool:
 
 
 def chunk_size(
-    machine: Machine, batch_sizes: Sequence[int], example_bytes: int, weight_bytes: int
+    machine: Machine, batch_sizes: Sequence[int], example_bytes: int, weight_bytes: int, work: Work
 ) -> int:
-    """The chunk that fits the machine's budget and does least work on batches of these sizes.
+    """The chunk that fits the machine's budget and takes least time on batches of these sizes.
 
-    Work is counted in bytes. Padding is work, and so is starting a chunk, which reads the weights
-    and adds to their gradients. On a CPU the budget grows with the weights to keep that small.
+    Time is counted in bytes moved. Padding takes time, and so does starting a chunk, which reads
+    the weights, adds to their gradients and launches every operation.
     """
-    most, example_bytes = max(1, *batch_sizes), max(1, example_bytes)
+    example_bytes = max(1, example_bytes)
+    example = 3 * example_bytes + 6 * work.flops / machine.flops_per_float
+    start = 2 * work.shared_bytes + machine.launch_bytes * (work.operations + _OWN_OPERATIONS)
     budget = max(machine.chunk_bytes, 4 * weight_bytes if machine.is_cpu else 0)
+    most = max(batch_sizes)
     if most * example_bytes > max(machine.chunk_bytes // 4, 2 * weight_bytes):
         # Factors take about as much memory again as a plain gradient's activations.
         most = -(-most // 2)
-    sizes = np.arange(1, min(most, max(1, budget // example_bytes)) + 1, dtype=np.float64)
+    most = min(most, budget // example_bytes, math.ceil(start / (_START_SHARE * example)))
+    sizes = np.arange(1, max(1, most) + 1, dtype=np.float64)
     chunks = sum(np.ceil(batch / sizes) for batch in batch_sizes)
-    work = chunks * (sizes * example_bytes + weight_bytes / 4 + machine.chunk_bytes / 24)
-    return int(sizes[np.argmin(work)])
+    return int(sizes[np.argmin(chunks * (sizes * example + start))])

@@ -1,11 +1,10 @@
-"""Runs the part of a graph that some values need, and estimates the memory that it takes."""
+"""Runs the part of a graph that some values need."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax import lax
-from jax.extend import core
 
 from entrenar_jax.per_example.graph import Body, Graph, Node, Value
 
@@ -13,7 +12,7 @@ Rewrites = Mapping[str, Callable[..., jax.Array | None]]
 """Faster forms of primitives, by name. One that returns None leaves its primitive as it is."""
 
 
-class _Needs:
+class Needs:
     """The nodes that some values depend on, in an order that runs, and the values that they use."""
 
     def __init__(self, wanted: Iterable[Value], effects: Iterable[Node] = ()) -> None:
@@ -46,7 +45,7 @@ class _Needs:
         assert body is not None
         outputs = {i for i, value in enumerate(scan.outputs) if value in self.values}
         while True:
-            inner = _Needs(body.outputs[i] for i in outputs).values
+            inner = Needs(body.outputs[i] for i in outputs).values
             carried = {
                 i for i in range(body.num_carry) if body.inputs[body.num_consts + i] in inner
             }
@@ -62,7 +61,7 @@ def evaluate(
     graph: Graph, inputs: Mapping[Value, Any], wanted: Sequence[Value], rewrites: Rewrites
 ) -> list[Any]:
     """The `wanted` values. A weight gradient that only its factors stand for is never computed."""
-    env, needs = dict(inputs), _Needs(wanted, graph.effects)
+    env, needs = dict(inputs), Needs(wanted, graph.effects)
 
     def read(value: Value) -> Any:
         return env[value] if value.constant is None else value.constant
@@ -113,34 +112,3 @@ def _scan(
     options = {name: node.params[name] for name in ("length", "reverse", "unroll")}
     end, stacked = lax.scan(step, start, slices, **options)
     return [*(end[i] for i in start), *stacked]
-
-
-def peak_bytes(wanted: Sequence[Value]) -> int:
-    """An estimate of the most memory that one example holds at a time on the way to `wanted`."""
-    needs = _Needs(wanted)
-    live, peak = set(wanted), 0
-    held = sum(_bytes(value.aval) for value in live if value.varies)
-    for node in reversed(needs.nodes):
-        read = {value for value in node.inputs if value in needs.values} - live
-        live |= read
-        held += sum(_bytes(value.aval) for value in read if value.varies)
-        peak = max(peak, held + _scratch_bytes(node, needs))
-        held -= sum(_bytes(v.aval) for v in node.outputs if v.varies and v in live)
-    return max(peak, held)
-
-
-def _scratch_bytes(node: Node, needs: _Needs) -> int:
-    if node.body:
-        return peak_bytes([node.body.outputs[i] for i in needs.scan_slots(node)[1]])
-    if node.eqn is None or not any(value.varies for value in node.inputs):
-        return 0
-    return sum(_all_bytes(jaxpr) for jaxpr in core.jaxprs_in_params(node.params))
-
-
-def _all_bytes(jaxpr: Any) -> int:
-    own = sum(_bytes(var.aval) for eqn in jaxpr.eqns for var in eqn.outvars)
-    return own + sum(_all_bytes(inner) for inner in core.subjaxprs(jaxpr))
-
-
-def _bytes(aval: Any) -> int:
-    return aval.size * aval.dtype.itemsize if hasattr(aval, "dtype") else 0

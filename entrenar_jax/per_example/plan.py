@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from entrenar_jax import trees
 from entrenar_jax.errors import EntrenarError
-from entrenar_jax.per_example import batch_statistics, compat, costs, cpu, forms, graph
+from entrenar_jax.per_example import batch_statistics, costs, cpu, estimates, forms, graph
 from entrenar_jax.per_example.blocks import Block
-from entrenar_jax.per_example.evaluate import evaluate, peak_bytes
+from entrenar_jax.per_example.evaluate import evaluate
 from entrenar_jax.per_example.rules import Reader
 from entrenar_jax.trees import Frozen, PyTree
 
@@ -56,14 +56,8 @@ class Plan:
             chosen = trees.select(leaves, self.trainable)
             return jax.grad(checked_loss, has_aux=True)(chosen, leaves, args)
 
-        try:
-            # The gradient is traced, not the loss, so custom derivative rules are already applied.
-            jaxpr, shapes = jax.make_jaxpr(gradient, return_shape=True)(self._leaves, example)
-        except Exception as error:
-            batch_statistics.check_error(error)
-            raise
-        batch_statistics.check_jaxpr(compat.open_jaxpr(jaxpr)[0])
-        return jaxpr, shapes
+        # The gradient is traced, not the loss, so custom derivative rules are already applied.
+        return batch_statistics.checked_trace(gradient, self._leaves, example)
 
     def run(self, examples: tuple[PyTree, ...]) -> tuple[list[list[Block]], PyTree]:
         """Each weight's blocks and the auxiliary values, for every one of the examples."""
@@ -83,11 +77,14 @@ class Plan:
         return trees.drop_static(self._treedef.unflatten(leaves))
 
     def example_bytes(self) -> int:
-        return peak_bytes(jax.tree.leaves(self._outputs))
+        return estimates.peak_bytes(jax.tree.leaves(self._outputs))
 
     def chunk_size(self, *batch_sizes: int) -> int:
         weight_bytes = sum(math.prod(w.shape) * w.dtype.itemsize for w in self.weights)
-        return costs.chunk_size(self._machine, batch_sizes, self.example_bytes(), weight_bytes)
+        work = estimates.work(jax.tree.leaves(self._outputs))
+        return costs.chunk_size(
+            self._machine, batch_sizes, self.example_bytes(), weight_bytes, work
+        )
 
 
 def split_loss(result: Any, has_aux: bool) -> tuple[jax.Array, PyTree]:

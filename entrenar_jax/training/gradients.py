@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from entrenar_jax import trees
+from entrenar_jax.per_example.batch_statistics import checked_trace
 from entrenar_jax.per_example.gradients import sum_in_chunks
 from entrenar_jax.per_example.plan import Plan, split_loss
 from entrenar_jax.privacy.config import DpSgdConfig
@@ -56,6 +57,8 @@ def plain_gradient(
         values, aux = jax.vmap(lambda *args: split_loss(loss(params, *args), True))(*examples)
         return masked_mean(values, mask), aux
 
+    # Under vmap a BatchNorm would normalise each example alone, and say nothing.
+    checked_trace(mean_loss, trees.select(leaves, trainable))
     grads, aux = jax.grad(mean_loss, has_aux=True)(trees.select(leaves, trainable))
     if mask is not None:
         grads = [jnp.where(mask.any(), x, 0) for x in grads]

@@ -119,3 +119,10 @@ def test_a_private_fit_learns_and_its_result_goes_back_into_the_model():
 def test_misuse_is_refused_with_the_way_out(call, message):
     with pytest.raises(ej.EntrenarError, match=message):
         call()
+
+
+def test_a_module_with_a_shared_variable_is_refused_as_params():
+    layer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    summed = ej.clipped_grad(lambda model, x: model(x).sum(), 1.0)
+    with pytest.raises(ej.EntrenarError, match=r"shared variable.*from_nnx"):
+        summed(nnx.Sequential(layer, layer), np.ones((3, 2), np.float32))

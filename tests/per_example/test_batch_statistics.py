@@ -76,9 +76,9 @@ def test_nnx_batch_norm_is_refused_however_the_model_is_passed():
     assert_refused(nnx_loss, model, "running statistic")
 
 
-def test_a_private_step_refuses_batch_norm():
+@pytest.mark.parametrize("privacy", [ej.DpSgdConfig(sample_rate=0.5, noise_multiplier=5.0), None])
+def test_a_step_refuses_batch_norm(privacy):
     loss, params = ej.from_nnx(nnx.BatchNorm(4, rngs=nnx.Rngs(0)), nnx_loss)
-    privacy = ej.DpSgdConfig(sample_rate=0.5, noise_multiplier=5.0)
     with pytest.raises(ej.EntrenarError, match="batch statistics"):
         ej.fit(loss, params, optax.sgd(0.1), X, privacy=privacy, steps=1, progress=False)
 

@@ -6,8 +6,9 @@ import pytest
 
 import entrenar_jax as ej
 from entrenar_jax.per_example import costs
+from entrenar_jax.per_example.estimates import Work
 
-CPU = costs.Machine(flops_per_float=30, chunk_bytes=24 << 20, is_cpu=True)
+CPU = costs.Machine(flops_per_float=30, chunk_bytes=24 << 20, launch_bytes=20_000, is_cpu=True)
 
 
 def shaped(*shape, dtype=jnp.float32):
@@ -68,10 +69,17 @@ def test_only_chunks_that_hold_an_example_are_computed():
 
 
 def test_a_chunk_fits_the_budget_and_prefers_no_padding():
-    assert costs.chunk_size(CPU, [32], 4_500_000, 1_000_000) == 4
-    assert costs.chunk_size(CPU, [32], 10**9, 1_000_000) == 1
-    assert costs.chunk_size(CPU, [100], 1000, 1_000_000) == 100
+    work = Work(flops=10**9, shared_bytes=40_000_000, operations=1000)
+    assert costs.chunk_size(CPU, [32], 4_500_000, 1_000_000, work) == 4
+    assert costs.chunk_size(CPU, [32], 10**9, 1_000_000, work) == 1
 
 
 def test_a_chunk_for_sampled_batches_holds_most_of_them_whole():
-    assert 270 < costs.chunk_size(CPU, range(230, 283), 20_000, 8_000_000) <= 282
+    work = Work(flops=6_000_000, shared_bytes=12_000_000, operations=60)
+    assert 270 < costs.chunk_size(CPU, range(230, 283), 20_000, 8_000_000, work) <= 282
+
+
+def test_a_chunk_stops_growing_once_that_saves_no_time():
+    params = [shaped(1024, 1024)] * 2
+    sizes = [ej.explain(two_layers, params, shaped(n, 1024)).chunk_size for n in (10**4, 10**5)]
+    assert 100 < sizes[0] < 1000 and sizes[1] == pytest.approx(sizes[0], rel=0.1)
