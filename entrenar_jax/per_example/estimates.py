@@ -29,7 +29,7 @@ def work(wanted: Sequence[Value]) -> Work:
             parts.append(Work(2 * terms * node.outputs[0].size, shared, 1))
         else:
             parts.append(Work(0, 0, 1))
-    return Work(*map(sum, zip(*parts, strict=True)))
+    return Work._make(map(sum, zip(*parts, strict=True)))
 
 
 def _summed_terms(node: Node) -> int:
