@@ -10,7 +10,7 @@ import numpy as np
 from entrenar_jax.errors import EntrenarError
 from entrenar_jax.experiment.examples import Examples
 from entrenar_jax.experiment.metrics import classification_metrics
-from entrenar_jax.experiment.schema import Model
+from entrenar_jax.experiment.schema.config import Model
 from entrenar_jax.models.mlp import Mlp
 
 _ACTIVATIONS = {

@@ -10,7 +10,8 @@ from pydantic import ValidationError
 
 from entrenar_jax.errors import EntrenarError
 from entrenar_jax.experiment.document import Document, KeyPath, dotted, read_document
-from entrenar_jax.experiment.schema import CONFIG_VERSION, Config, Section
+from entrenar_jax.experiment.schema.config import CONFIG_VERSION, Config
+from entrenar_jax.experiment.schema.section import Section
 
 _SHIPPED = Path(__file__).parent.parent / "configs"
 

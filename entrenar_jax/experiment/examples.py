@@ -14,7 +14,7 @@ from entrenar_jax.data.encoding import (
 )
 from entrenar_jax.errors import EntrenarError
 from entrenar_jax.experiment.config import nearest
-from entrenar_jax.experiment.schema import Data
+from entrenar_jax.experiment.schema.data import Data
 
 _DATA_SETS = {"adult": load_adult}
 

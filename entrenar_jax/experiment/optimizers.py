@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import optax
 
-from entrenar_jax.experiment.schema import Optimizer
+from entrenar_jax.experiment.schema.optimizer import Optimizer
 
 _BUILDERS: dict[str, Callable[[Optimizer], optax.GradientTransformation]] = {
     "sgd": lambda c: optax.sgd(c.learning_rate, momentum=c.momentum or None, nesterov=c.nesterov),

@@ -11,7 +11,7 @@ from flax.traverse_util import flatten_dict
 
 from entrenar_jax.experiment.folder import SUMMARY, WEIGHTS, write_whole
 from entrenar_jax.experiment.plan import Plan
-from entrenar_jax.experiment.schema import Config
+from entrenar_jax.experiment.schema.config import Config
 from entrenar_jax.training.loop import FitResult
 
 SUMMARY_VERSION = 1

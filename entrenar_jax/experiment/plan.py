@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from entrenar_jax.errors import EntrenarError
-from entrenar_jax.experiment.schema import Config, Privacy, Training
+from entrenar_jax.experiment.schema.config import Config, Privacy, Training
 from entrenar_jax.privacy.config import DpSgdConfig, PrivacyBudget
 
 

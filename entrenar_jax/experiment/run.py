@@ -9,7 +9,7 @@ from entrenar_jax.experiment.classifier import build_classifier
 from entrenar_jax.experiment.examples import Examples
 from entrenar_jax.experiment.optimizers import build_optimizer
 from entrenar_jax.experiment.plan import Plan
-from entrenar_jax.experiment.schema import Config
+from entrenar_jax.experiment.schema.config import Config
 from entrenar_jax.random.keys import secure_key
 from entrenar_jax.training.loop import FitResult, fit
 

@@ -36,6 +36,10 @@ CAVEATS = {
         "outside the guarantee."
     ),
     "evaluation_not_covered": "The guarantee does not cover evaluation data or metrics on it.",
+    "settings_from_data": (
+        "Bounds, categories or classes were guessed from the data and have not been reviewed. They "
+        "are released with the model, outside the guarantee."
+    ),
 }
 
 
@@ -199,6 +203,12 @@ def make_record(
         budget=budget,
         caveats=_spell_out(codes),
     )
+
+
+def with_caveats(record: PrivacyRecord, *codes: str) -> PrivacyRecord:
+    """A copy of a record from `make_record`, with further codes of `CAVEATS`."""
+    held = {caveat["code"] for caveat in record.caveats}
+    return dataclasses.replace(record, caveats=_spell_out(held | set(codes)))
 
 
 def _spell_out(codes: set[str]) -> tuple[dict[str, str], ...]:

@@ -13,7 +13,7 @@ from entrenar_jax.cli.main import main
 from entrenar_jax.data.adult import load_adult
 from entrenar_jax.experiment import config, run
 from entrenar_jax.experiment.examples import encode
-from entrenar_jax.experiment.schema import Data
+from entrenar_jax.experiment.schema.data import Data
 
 SHORT = ("--set", "training={steps: 3, batch_size: 64}", "--set", "privacy.noise_multiplier=2")
 SEED = "3141592653"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from entrenar_jax.experiment.optimizers import build_optimizer
-from entrenar_jax.experiment.schema import Optimizer
+from entrenar_jax.experiment.schema.optimizer import Optimizer
 
 GRADIENTS = np.random.default_rng(0).normal(size=(5, 3)).astype(np.float32)
 
