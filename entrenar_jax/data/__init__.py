@@ -1,1 +1,1 @@
-"""Data sets and their encoding as arrays."""
+"""Data files, and their encoding as arrays."""

@@ -4,7 +4,7 @@ import csv
 import gzip
 from importlib import resources
 
-from entrenar_jax.data.encoding import Table
+_Cells = dict[str, tuple[str, ...]]
 
 _COLUMNS = (
     "age",
@@ -25,12 +25,12 @@ _COLUMNS = (
 )
 
 
-def load_adult() -> tuple[Table, Table]:
+def load_adult() -> tuple[_Cells, _Cells]:
     """The published split: 32,561 training rows and 16,281 test rows."""
     return _read("adult.data"), _read("adult.test")
 
 
-def _read(name: str) -> Table:
+def _read(name: str) -> _Cells:
     packed = (resources.files("entrenar_jax.data") / "adult_files" / f"{name}.gz").read_bytes()
     lines = gzip.decompress(packed).decode("ascii").splitlines()
     # The files are in C4.5's format: "|" starts a comment, and a row may end in a full stop.

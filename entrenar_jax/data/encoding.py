@@ -1,35 +1,32 @@
-"""Columns of text as arrays.
+"""Columns as features.
 
 Each output row is a function of one cell and of public settings. No cell raises or warns, because
 a message would reveal that the cell exists.
 """
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-Table = Mapping[str, Sequence[str]]
+from entrenar_jax.data.cells import canonical, loose
+from entrenar_jax.data.table import Categories
 
 
-def parse_numbers(cells: Sequence[str]) -> np.ndarray:
-    """Each cell's value, or NaN where it is not a number."""
-    return np.fromiter(map(_number, cells), np.float64, len(cells))
-
-
-def category_indices(cells: Sequence[str], categories: Sequence[str]) -> np.ndarray:
+def category_indices(cells: Categories, categories: Sequence[str]) -> np.ndarray:
     """Each cell's place in `categories`, or `len(categories)` where it is missing or unlisted."""
-    places = {category: place for place, category in enumerate(categories)}
-    return np.fromiter((places.get(cell, len(categories)) for cell in cells), np.int32, len(cells))
+    places = {canonical(category): place for place, category in enumerate(categories)}
+    near = {loose(category): place for category, place in places.items()}
+    found = [places.get(name, near.get(loose(name), len(categories))) for name in cells.names]
+    return np.array(found, np.int32)[cells.codes]
 
 
-def encode_categories(cells: Sequence[str], categories: Sequence[str]) -> np.ndarray:
+def encode_categories(indices: np.ndarray, count: int) -> np.ndarray:
     """One-hot rows, with a last feature for missing and unlisted cells."""
-    return _one_hot(category_indices(cells, categories), len(categories) + 1)
+    return _one_hot(indices, count + 1)
 
 
 def encode_numbers(
-    cells: Sequence[str], bounds: Sequence[float], *, log: bool = False, edges: Sequence[float] = ()
+    values: np.ndarray, bounds: Sequence[float], *, log: bool = False, edges: Sequence[float] = ()
 ) -> np.ndarray:
     """Rows of the value clamped and mapped onto [-1, 1], a missing flag, then the one-hot bin.
 
@@ -37,7 +34,6 @@ def encode_numbers(
     no edges give no bins. A missing cell is zero in all but its flag.
     """
     low, high = bounds
-    values = parse_numbers(cells)
     missing = np.isnan(values)
     values = np.clip(np.where(missing, low, values), low, high)
     offset, span = values - low, high - low
@@ -47,13 +43,6 @@ def encode_numbers(
         bins = np.where(missing, -1, np.searchsorted(edges, values, side="right"))
         features.append(_one_hot(bins, len(edges) + 1))
     return np.column_stack(features).astype(np.float32)
-
-
-def _number(cell: str) -> float:
-    try:
-        return float(cell)
-    except ValueError:
-        return math.nan
 
 
 def _one_hot(indices: np.ndarray, width: int) -> np.ndarray:

@@ -1,0 +1,39 @@
+"""One spelling for each cell's text, however the file was saved."""
+
+import re
+import unicodedata
+from decimal import Context, Decimal
+
+# Not "none" or "-", which are real classes in many data sets.
+_MISSING = frozenset(["", "?", "na", "n/a", "nan", "null", "<na>", "#n/a"])
+# No leading zeros, because 007 is a code. No 1,234, which may be either of two numbers.
+_NUMBER = re.compile(
+    r"[-+]?(?![1-9]\d{0,2},\d{3}$)(0|[1-9]\d{0,39})([.,]\d{0,40})?([eE][-+]?\d{1,2})?", re.ASCII
+)
+_EXACT = Context(prec=80)
+
+
+def tidy(text: str) -> str:
+    """Text with composed accents, single spaces and no padding."""
+    return " ".join(unicodedata.normalize("NFC", text).replace("\0", "").split())
+
+
+def canonical(cell: str) -> str:
+    """A category's spelling: 1.0 is 1, and TRUE is true."""
+    text = tidy(cell)
+    if _NUMBER.fullmatch(text):
+        number = Decimal(text.replace(",", ".")).normalize(_EXACT)
+        return f"{number:f}" if number else "0"
+    return text.lower() if text.lower() in ("true", "false") else text
+
+
+def loose(category: str) -> str:
+    """What a canonical category becomes when a program stores it as a number."""
+    if category.isdecimal():
+        return category.lstrip("0") or "0"
+    return {"true": "1", "false": "0"}.get(category, category)
+
+
+def is_missing(category: str) -> bool:
+    """Whether a canonical category stands for no value."""
+    return category.lower() in _MISSING

@@ -1,0 +1,54 @@
+"""A held-out share, in which each record's side follows from its own content."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+_BLOCK_BYTES = 2**24
+
+
+def held_out(parts: Iterable[Any], share: float) -> np.ndarray:
+    """Which records are held out. Each part is an array with one row a record.
+
+    Equal records are numbered and drawn apart, or a table of few distinct rows would lose whole
+    kinds of row. Removing any of them is removing the last, so the others keep their sides.
+    """
+    hashes = _hashes(list(parts))
+    order = np.argsort(hashes, kind="stable")
+    ranked = hashes[order]
+    copy = np.empty_like(hashes)
+    copy[order] = np.arange(len(ranked)) - np.searchsorted(ranked, ranked)
+    # SplitMix64: the copy-th number of the stream that the content seeds.
+    state = hashes + copy * np.uint64(0x9E3779B97F4A7C15)
+    state = (state ^ (state >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> 27)) * np.uint64(0x94D049BB133111EB)
+    return (state ^ (state >> 31)) / 2.0**64 < share
+
+
+def text_hashes(texts: Iterable[str]) -> np.ndarray:
+    """A number for each text, by which it can be a part of a record."""
+    return _digests(text.encode() for text in texts)
+
+
+def _hashes(parts: list[Any]) -> np.ndarray:
+    step = max(1, _BLOCK_BYTES // sum(part[:1].nbytes for part in parts))
+    blocks = (
+        np.hstack([_bytes(part[start : start + step]) for part in parts])
+        for start in range(0, len(parts[0]), step)
+    )
+    return np.concatenate([_digests(block) for block in blocks])
+
+
+def _bytes(rows: np.ndarray) -> np.ndarray:
+    if rows.dtype.kind == "f":
+        # NaN has many bit patterns, and zero has two.
+        rows = np.where(np.isnan(rows), np.nan, np.where(rows == 0, 0, rows))
+    rows = np.ascontiguousarray(rows, rows.dtype.newbyteorder("<"))
+    return rows.reshape(len(rows), -1).view(np.uint8)
+
+
+def _digests(contents: Iterable[Any]) -> np.ndarray:
+    digests = b"".join(hashlib.blake2b(content, digest_size=8).digest() for content in contents)
+    return np.frombuffer(digests, "<u8")

@@ -1,0 +1,132 @@
+"""Columns read as numbers, with a decimal point or a decimal comma.
+
+A cell that only one mark can explain, such as 12,5, is read alone. 1,234 and 1.234 are read by the
+file's mark. Adding a row can get a file refused, but never changes the number in another row.
+"""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute
+
+from entrenar_jax.data.table import Table
+from entrenar_jax.errors import EntrenarError
+
+# Its functions are made at import, where a type checker cannot see them.
+pc: Any = pyarrow.compute
+
+_WORDS = {"true": "1", "false": "0", "#div/0!": "nan"}
+
+
+class Readings(NamedTuple):
+    """Each cell's value under each mark, or NaN; and which cells have digits but no value."""
+
+    point: np.ndarray
+    comma: np.ndarray
+    broken: np.ndarray
+
+    def only(self, mark: str) -> np.ndarray:
+        """The cells that need `mark` to be the decimal mark."""
+        this, other = (self.point, self.comma) if mark == "." else (self.comma, self.point)
+        return ~np.isnan(this) & np.isnan(other)
+
+    def doubtful(self, mark: str) -> np.ndarray:
+        """The cells with two values whose one separator is `mark`."""
+        this, other = (self.point, self.comma) if mark == "." else (self.comma, self.point)
+        return np.abs(this) < np.abs(other)
+
+
+def read_numbers(table: Table, names: Iterable[str], decimal: str | None) -> dict[str, np.ndarray]:
+    """The named columns as float64, with NaN for a cell that holds no digit."""
+    columns = read_both_ways(table, names, decimal)
+    for name, readings in columns.items():
+        if readings.broken.any():
+            raise EntrenarError(
+                f"{table.place(int(readings.broken.argmax()), name)} has digits but is not a "
+                "number. Write it like -1234.5, with no unit or word, or leave the cell empty."
+            )
+    if doubt := doubtful_cell(table, columns, decimal):
+        raise EntrenarError(
+            f"{doubt} has a separator before three digits, and the file does not settle whether "
+            "that is a decimal mark or groups thousands. Save it with commas between cells, "
+            'decimal points and no grouping, or set data.decimal to its one mark, "." or ",".'
+        )
+    comma = (decimal or evident_mark(columns)) == ","
+    values = {}
+    for name, readings in columns.items():
+        first, second = readings[1::-1] if comma else readings[:2]
+        values[name] = np.where(np.isnan(first), second, first)
+    return values
+
+
+def read_both_ways(table: Table, names: Iterable[str], decimal: str | None) -> dict[str, Readings]:
+    """The named columns' readings. Where nothing hints at a decimal comma, both are the point's."""
+    columns = {name: table.columns[name] for name in names}
+    text = [cells for cells in columns.values() if pa.types.is_large_string(cells.type)]
+    commas = (
+        decimal == ","
+        or table.semicolons
+        or any(pc.any(pc.match_substring(cells, ",")).as_py() for cells in text)
+    )
+    return {name: _readings(cells, commas) for name, cells in columns.items()}
+
+
+def evident_mark(columns: Mapping[str, Readings]) -> str | None:
+    """The decimal mark that some cell needs, if no cell needs the other."""
+    marks = [mark for mark in ".," if any(r.only(mark).any() for r in columns.values())]
+    return marks[0] if len(marks) == 1 else None
+
+
+def doubtful_cell(table: Table, columns: Mapping[str, Readings], decimal: str | None) -> str | None:
+    """The place of a cell such as 1,234 that the file leaves open."""
+    point, comma = (any(r.only(mark).any() for r in columns.values()) for mark in ".,")
+    if decimal is not None:
+        unsettled = ".," if (comma if decimal == "." else point) else ""
+    elif comma:
+        # 1.234 is a fraction in a file with no 12,5, so one such cell must not make it thousands.
+        unsettled = ".," if point else "."
+    else:
+        unsettled = "" if point else ".," if table.semicolons else ","
+    for mark in unsettled:
+        for name, readings in columns.items():
+            if (cells := readings.doubtful(mark)).any():
+                return table.place(int(cells.argmax()), name)
+    return None
+
+
+def _readings(cells: Any, commas: bool) -> Readings:
+    if not (commas and pa.types.is_large_string(cells.type)):
+        with contextlib.suppress(pa.ArrowInvalid):
+            values = _floats(cells)
+            return Readings(values, values, np.zeros(len(values), bool))
+    encoded = cells.fill_null("").dictionary_encode()
+    text = pc.ascii_lower(encoded.dictionary)
+    for pattern, plain in ((r"\p{Sc} ?|\x00", ""), (r"[\p{Zs}'’]", " "), ("−", "-")):
+        text = pc.replace_substring_regex(text, pattern, plain)
+    text = pc.utf8_trim_whitespace(text)
+    for word, number in _WORDS.items():
+        text = pc.if_else(pc.equal(text, word), number, text)
+    point = _with_mark(text, ".", ",")
+    comma = _with_mark(text, ",", ".") if commas else point
+    digits = pc.match_substring_regex(text, r"\pN").to_numpy(zero_copy_only=False)
+    broken = digits & np.isnan(point) & np.isnan(comma)
+    codes = encoded.indices.to_numpy()
+    return Readings(point[codes], comma[codes], broken[codes])
+
+
+def _with_mark(text: Any, mark: str, group: str) -> np.ndarray:
+    whole = rf"(\d+|[1-9]\d?\d?(([{group}]\d\d\d)+|( \d\d\d)+))"
+    number = rf"^[-+]?(({whole}([{mark}]\d*)?|[{mark}]\d+)(e[-+]?\d+)?|inf|infinity)$"
+    text = pc.if_else(pc.match_substring_regex(text, number), text, None)
+    for old, new in ((group, ""), (" ", ""), (",", ".")):
+        text = pc.replace_substring(text, old, new)
+    return _floats(text)
+
+
+def _floats(cells: Any) -> np.ndarray:
+    if pa.types.is_large_string(cells.type):
+        cells = pc.if_else(pc.equal(cells, ""), None, cells)
+    return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)

@@ -1,0 +1,117 @@
+"""Named columns as a reader found them, before any cell is interpreted."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+
+from entrenar_jax.data.cells import canonical, tidy
+from entrenar_jax.errors import EntrenarError
+
+
+class Request(NamedTuple):
+    """The columns that a file must have. With `others`, the rest are read too."""
+
+    names: Sequence[str]
+    others: bool = False
+    charset: str | None = None
+
+
+class Categories(NamedTuple):
+    """A column's distinct canonical cells, and each row's place among them."""
+
+    names: list[str]
+    codes: np.ndarray
+
+    def counts(self, rows: Any = slice(None)) -> dict[str, int]:
+        """How often each name occurs in `rows`, for those that do."""
+        counts = np.bincount(self.codes[rows], minlength=len(self.names)).tolist()
+        return {name: count for name, count in zip(self.names, counts, strict=True) if count}
+
+
+@dataclass(frozen=True)
+class Table:
+    """Arrow arrays of text or numbers. `rows` are the row numbers that messages give."""
+
+    source: str
+    columns: Mapping[str, Any]
+    rows: np.ndarray
+    semicolons: bool = False
+    assumed_charset: str | None = None
+
+    @classmethod
+    def of(cls, source: str, columns: Mapping[str, Any]) -> Self:
+        """A table of equally long sequences, with rows counted from 1."""
+        arrays = {name: _flat(cells) for name, cells in columns.items()}
+        return cls(source, arrays, np.arange(1, len(next(iter(arrays.values()))) + 1))
+
+    def place(self, index: int, name: str) -> str:
+        """Where a cell is, for a message."""
+        return f"{self.source}, row {self.rows[index]}, column {name!r}"
+
+    def categories(self, name: str) -> Categories:
+        """A column as categories. A null is the empty text."""
+        encoded = self.columns[name].cast(pa.large_string()).fill_null("").dictionary_encode()
+        places: dict[str, int] = {}
+        spellings = encoded.dictionary.to_pylist()
+        merged = [places.setdefault(canonical(cell), len(places)) for cell in spellings]
+        return Categories(list(places), np.array(merged, np.int32)[encoded.indices.to_numpy()])
+
+
+def fold(name: str) -> str:
+    """A column's name, as it is compared when no column has the exact spelling."""
+    return tidy(name).casefold()
+
+
+def locate(header: Sequence[str], request: Request, source: str) -> dict[str, int]:
+    """Each requested column's position, under the name that was asked for."""
+    exact: dict[str, list[int]] = {}
+    folded: dict[str, list[int]] = {}
+    for position, name in enumerate(header):
+        exact.setdefault(tidy(name), []).append(position)
+        folded.setdefault(fold(name), []).append(position)
+    exact.pop("", None)
+
+    def find(name: str) -> int:
+        positions = exact.get(tidy(name)) or folded.get(fold(name))
+        if not positions:
+            raise EntrenarError(f"{source} has no column {name!r}. {_offer(name, list(exact))}")
+        if len(positions) > 1:
+            raise EntrenarError(
+                f"{source}: columns {positions[0] + 1} and {positions[1] + 1} are both named "
+                f"{name!r}. Rename one."
+            )
+        return positions[0]
+
+    found = {name: find(name) for name in request.names}
+    owners: dict[int, str] = {}
+    for name, position in found.items():
+        if owners.setdefault(position, name) != name:
+            raise EntrenarError(
+                f"{owners[position]!r} and {name!r} both name column {position + 1} of {source}. "
+                "Remove one from the config."
+            )
+    if request.others:
+        found |= {name: find(name) for name, at in exact.items() if at[0] not in owners}
+    return found
+
+
+def _offer(name: str, names: list[str]) -> str:
+    if close := difflib.get_close_matches(name, names, n=1):
+        return f"Did you mean {close[0]}?"
+    return f"Choose from: {', '.join(n[:40] for n in names[:30])}{', ...' * (len(names) > 30)}."
+
+
+def _flat(cells: Any) -> Any:
+    array = cells if isinstance(cells, pa.Array | pa.ChunkedArray) else pa.array(cells)
+    if pa.types.is_float16(array.type):
+        array = array.cast(pa.float32())
+    # float32 goes through text too, so that 0.1 is the number that a CSV's 0.1 is.
+    if pa.types.is_float32(array.type):
+        array = array.cast(pa.large_string()).cast(pa.float64())
+    elif not (pa.types.is_integer(array.type) or pa.types.is_float64(array.type)):
+        array = array.cast(pa.large_string())
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array

@@ -1,0 +1,138 @@
+"""A file's rows as the values that a config asks for, before bounds or categories are applied."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from entrenar_jax.data.arrays import Stored, as_table
+from entrenar_jax.data.cells import is_missing
+from entrenar_jax.data.formats import read_arrays, read_table
+from entrenar_jax.data.holdout import held_out, text_hashes
+from entrenar_jax.data.numbers import read_numbers
+from entrenar_jax.data.rows import Rows
+from entrenar_jax.data.table import Categories, Request, Table, locate
+from entrenar_jax.errors import EntrenarError
+from entrenar_jax.experiment.schema.data import Array, Data
+
+Values = np.ndarray | Categories
+
+
+@dataclass(frozen=True)
+class Records:
+    """Columns or one array of inputs, the labels if they were asked for, and the rows' numbers."""
+
+    source: str
+    rows: np.ndarray
+    label: Values | None
+    columns: dict[str, Values]
+    array: Any = None
+
+    def held_out(self, share: float) -> np.ndarray:
+        """Which rows are held out. Bounds and categories have no say, so a review moves no row."""
+        values = [self.label, *(self.columns[name] for name in sorted(self.columns))]
+        parts = [_hashable(v) if isinstance(v, Categories) else v for v in values]
+        return held_out(parts if self.array is None else [*parts, Rows(self.array)], share)
+
+
+def read_records(data: Data, path: Path, labels: Path | None, *, need_label: bool) -> Records:
+    """The records of one file, whose labels may be in a second."""
+    if data.array is not None:
+        return _array_records(data, data.array, path, labels, need_label)
+    if labels is not None:
+        raise EntrenarError(
+            f"A table's labels are in its column {data.label.column!r}. Leave out {labels}."
+        )
+    names = [*(data.columns or ()), *([str(data.label.column)] * need_label)]
+    return table_records(data, read_table(path, Request(names, charset=data.charset)), need_label)
+
+
+def table_records(data: Data, table: Table, need_label: bool = True) -> Records:
+    """The records of a table that has the config's columns."""
+    listed = {name: column.categories for name, column in (data.columns or {}).items()}
+    label = str(data.label.column)
+    if need_label:
+        listed[label] = data.label.classes
+    locate(list(table.columns), Request(list(listed)), table.source)
+    if charset := table.assumed_charset:
+        for category in (c for categories in listed.values() for c in categories or ()):
+            if category.encode(charset, errors="replace").decode(charset) != category:
+                raise EntrenarError(
+                    f"{table.source} is not UTF-8, and {charset} cannot spell {category!r}. "
+                    "Save it as UTF-8, or name its character set in data.charset."
+                )
+    numbers = read_numbers(table, [name for name in listed if not listed[name]], data.decimal)
+    values = {name: table.categories(name) if listed[name] else numbers[name] for name in listed}
+    return Records(table.source, table.rows, values.pop(label) if need_label else None, values)
+
+
+def read_labels(path: Path, name: str | None) -> Table:
+    """The labels of an array file, as a table of one column."""
+    arrays = read_arrays(path)
+    if len(arrays) > 1 and name is None:
+        raise EntrenarError(
+            f"{path} holds {', '.join(arrays)}. Name the labels' array in data.label.column."
+        )
+    return as_table(str(path), {name or "label": _member(arrays, name, path)})
+
+
+def _array_records(
+    data: Data, config: Array, path: Path, labels: Path | None, need_label: bool
+) -> Records:
+    arrays = read_arrays(path)
+    if need_label and labels is None and len(arrays) == 1:
+        raise EntrenarError(
+            f"{path} holds one array, and so no labels. Name their file too: in a config, that "
+            "is data.train_labels or data.test_labels."
+        )
+    array = _inputs(arrays, config, data.label.column, path)
+    label: Values | None = None
+    if need_label:
+        table = read_labels(labels or path, data.label.column)
+        if len(table.rows) != len(array):
+            raise EntrenarError(
+                f"{path} has {len(array):,} examples, but {table.source} has "
+                f"{len(table.rows):,} labels. Give the labels that belong to them."
+            )
+        (name,) = table.columns
+        label = table.categories(name) if data.label.classes else None
+        label = label or read_numbers(table, [name], None)[name]
+    return Records(str(path), np.arange(1, len(array) + 1), label, {}, array)
+
+
+def _inputs(arrays: dict[str, Stored], config: Array, label: str | None, path: Path) -> np.ndarray:
+    if config.name is None and len(arrays) > 1:
+        fitting = {n: a for n, a in arrays.items() if n != label and _fits(a.shape, config.shape)}
+        if len(fitting) != 1:
+            found = ", ".join(f"{name} {stored.shape}" for name, stored in arrays.items())
+            raise EntrenarError(f"{path} holds {found}. Name the inputs in data.array.name.")
+        arrays = fitting
+    stored = _member(arrays, config.name, path)
+    if not _fits(stored.shape, config.shape):
+        raise EntrenarError(
+            f"{path} has examples of shape {list(stored.shape[1:])}, but data.array.shape is "
+            f"{config.shape}. The first axis counts examples, and an image's channels come last."
+        )
+    array = stored.load()
+    if array.dtype.kind not in "biuf":
+        raise EntrenarError(f"{path} has inputs of type {array.dtype}. Save them as numbers.")
+    return array
+
+
+def _member(arrays: dict[str, Stored], name: str | None, path: Path) -> Stored:
+    if name is None or len(arrays) == 1:
+        return next(iter(arrays.values()))
+    return list(arrays.values())[locate(list(arrays), Request([name]), str(path))[name]]
+
+
+def _fits(stored: tuple[int, ...], shape: list[int]) -> bool:
+    """Axes of one may come and go, and either side may be flat. Other reshapes scramble pixels."""
+    have, want = ([size for size in sizes if size != 1] for sizes in (stored[1:], shape))
+    flat = min(len(have), len(want)) <= 1
+    return bool(stored) and (have == want or (flat and math.prod(have) == math.prod(want)))
+
+
+def _hashable(cells: Categories) -> np.ndarray:
+    return text_hashes("" if is_missing(name) else name for name in cells.names)[cells.codes]
