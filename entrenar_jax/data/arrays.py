@@ -22,7 +22,7 @@ from entrenar_jax.errors import EntrenarError
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _DAMAGE = (
     *(ValueError, EOFError, RuntimeError, SyntaxError, struct.error, tokenize.TokenError),
-    *(zipfile.BadZipFile, zlib.error),
+    *(OSError, zipfile.BadZipFile, zlib.error),
 )
 
 
@@ -196,4 +196,4 @@ def _reporting(source: str) -> Generator[None]:
         raise
     except _DAMAGE as error:
         reason = str(error).partition("\n")[0][:100]
-        raise EntrenarError(f"{source} is damaged ({reason}). Copy or save it again.") from None
+        raise EntrenarError(f"{source} cannot be read ({reason}). Copy or save it again.") from None

@@ -15,7 +15,9 @@ _EXACT = Context(prec=80)
 
 def tidy(text: str) -> str:
     """Text with composed accents, single spaces and no padding."""
-    return " ".join(unicodedata.normalize("NFC", text).replace("\0", "").split())
+    # A config may not hold the replacement character, which marks bytes that were lost.
+    text = text.replace("\0", "").replace("\N{REPLACEMENT CHARACTER}", "?")
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def canonical(cell: str) -> str:

@@ -21,7 +21,7 @@ class Request(NamedTuple):
 
 
 class Categories(NamedTuple):
-    """A column's distinct canonical cells, and each row's place among them."""
+    """A column's canonical cells, and each row's place among them."""
 
     names: list[str]
     codes: np.ndarray
@@ -52,9 +52,10 @@ class Table:
         """Where a cell is, for a message."""
         return f"{self.source}, row {self.rows[index]}, column {name!r}"
 
-    def categories(self, name: str) -> Categories:
+    def categories(self, name: str, rows: np.ndarray | None = None) -> Categories:
         """A column as categories. A null is the empty text."""
-        encoded = self.columns[name].cast(pa.large_string()).fill_null("").dictionary_encode()
+        cells = self.columns[name] if rows is None else self.columns[name].take(rows)
+        encoded = cells.cast(pa.large_string()).fill_null("").dictionary_encode()
         places: dict[str, int] = {}
         spellings = encoded.dictionary.to_pylist()
         merged = [places.setdefault(canonical(cell), len(places)) for cell in spellings]

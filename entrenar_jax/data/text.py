@@ -19,7 +19,7 @@ _MARKS = {
 }
 # Bytes that Windows-1252 lacks, or more accents in a row than its languages have.
 _NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|[\x80-\xff]{4}")
-_WAY_OUT = "Save it as UTF-8, or name its character set, such as cp1251, in data.charset."
+_WAY_OUT = "Save it as UTF-8, or name its character set in data.charset or init's --charset."
 
 
 def read_utf8(path: Path, charset: str | None) -> tuple[bytes, str | None]:

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from entrenar_jax.data import limits
 from entrenar_jax.data.adult import load_adult
-from entrenar_jax.data.cells import canonical, is_missing, loose
+from entrenar_jax.data.cells import canonical, loose
 from entrenar_jax.data.encoding import category_indices, encode_categories, encode_numbers
 from entrenar_jax.data.rows import Rows
 from entrenar_jax.data.table import Categories, Table
@@ -49,7 +49,8 @@ def load_examples(data: Data, base: Path) -> tuple[Examples, Examples | None]:
     else:
         train = read(str(data.train), data.train_labels)
         if data.holdout is not None:
-            return _split(train, data, data.holdout)
+            kept, held = split(train, data, data.holdout)
+            return encode(train, data, kept), encode(train, data, held)
         if data.test is None:
             return encode(train, data), None
         test = read(data.test, data.test_labels)
@@ -77,12 +78,7 @@ def encode(records: Records, data: Data, chosen: np.ndarray | None = None) -> Ex
     if data.columns is None:
         return Examples(Rows(records.array, chosen), label)
     (width,) = input_shape(data)
-    if 4 * width * len(records.rows) > limits.MAX_ARRAY_BYTES:
-        raise EntrenarError(
-            f"{records.source} has {len(records.rows):,} rows of {width:,} features, which is "
-            f"past the limit of {limits.MAX_ARRAY_BYTES:,} bytes for an encoded table. List "
-            "fewer categories, or save the features as a .npy array, which is memory-mapped."
-        )
+    check_size(records, data)
     features = np.empty((len(rows), width), np.float32)
     columns = [(_listed(records.columns[n], column), column) for n, column in data.columns.items()]
     step = max(1, _BLOCK_FEATURES // width)
@@ -90,6 +86,17 @@ def encode(records: Records, data: Data, chosen: np.ndarray | None = None) -> Ex
         block = [_features(values[rows[start : start + step]], c) for values, c in columns]
         np.concatenate(block, axis=1, out=features[start : start + step])
     return Examples(features, label)
+
+
+def check_size(records: Records, data: Data) -> None:
+    """Refuses a table whose features would not fit in memory."""
+    width = input_shape(data)[0] if data.columns else 0
+    if 4 * width * len(records.rows) > limits.MAX_ARRAY_BYTES:
+        raise EntrenarError(
+            f"{records.source} has {len(records.rows):,} rows of {width:,} features, which is "
+            f"past the limit of {limits.MAX_ARRAY_BYTES:,} bytes for an encoded table. List "
+            "fewer categories, or save the features as a .npy array, which is memory-mapped."
+        )
 
 
 def input_shape(data: Data) -> tuple[int, ...]:
@@ -146,7 +153,8 @@ def from_encoding(encoding: dict[str, Any]) -> Data:
     raise EntrenarError(f"The stored encoding is damaged ({problem}). Export the model again.")
 
 
-def _split(records: Records, data: Data, share: float) -> tuple[Examples, Examples]:
+def split(records: Records, data: Data, share: float) -> tuple[np.ndarray, np.ndarray]:
+    """The places of the training rows, and of about `share` of the rows for testing."""
     held = records.held_out(share)
     if held.all() or not held.any():
         raise EntrenarError(
@@ -155,7 +163,7 @@ def _split(records: Records, data: Data, share: float) -> tuple[Examples, Exampl
         )
     train, test = np.flatnonzero(~held), np.flatnonzero(held)
     _check_against(records, test, data, unlisted_allowed=RARE - 1)
-    return encode(records, data, train), encode(records, data, test)
+    return train, test
 
 
 def _listed(values: Any, column: Column) -> np.ndarray:
@@ -172,12 +180,12 @@ def _labels(records: Records, data: Data) -> np.ndarray:
     values, classes = records.label, data.label.classes or []
     if isinstance(values, Categories):
         indices = category_indices(values, classes)
-        numeric = any(loose(canonical(name)).lstrip("-").isdecimal() for name in classes)
+        numeric = all(loose(canonical(name)).lstrip("-").isdecimal() for name in classes)
         if data.array is None or numeric:
             return indices
         # An array may store a named class as its place in the list.
         places = category_indices(values, [str(place) for place in range(len(classes))])
-        return np.minimum(indices, places)
+        return np.where(indices < len(classes), indices, places)
     if data.label.bounds is None:
         return np.full(len(records.rows), len(classes), np.int32)
     values = np.full(len(records.rows), np.nan) if values is None else values
@@ -191,7 +199,7 @@ def _check_against(records: Records, test: np.ndarray, data: Data, unlisted_allo
     known = labels < len(data.label.classes) if data.label.classes else ~np.isnan(labels)
     if isinstance(records.label, Categories):
         for name, count in sorted(records.label.counts(test[~known]).items()):
-            if not is_missing(name) and (count > unlisted_allowed or not known.any()):
+            if name and (count > unlisted_allowed or not known.any()):
                 raise EntrenarError(
                     f"A test row has the label {name[:60]!r}. Add it to data.label.classes."
                 )
@@ -200,12 +208,12 @@ def _check_against(records: Records, test: np.ndarray, data: Data, unlisted_allo
     for name, column in (data.columns or {}).items():
         values = records.columns[name]
         if isinstance(values, Categories):
-            present = {n: count for n, count in values.counts(test).items() if not is_missing(n)}
+            present = {n: count for n, count in values.counts(test).items() if n}
             listed = _listed(values, column)[test] < len(column.categories or ())
             if sum(present.values()) >= _ENOUGH_TO_JUDGE and not listed.any():
                 raise EntrenarError(
                     f"No test row holds one of data.columns.{name}.categories. One holds "
-                    f"{next(iter(sorted(present)))[:60]!r}; check the spelling."
+                    f"{min(present)[:60]!r}; check the spelling."
                 )
         elif len(test) >= _ENOUGH_TO_JUDGE and np.isnan(values[test]).all():
             raise EntrenarError(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from entrenar_jax.data.arrays import Stored, as_table
-from entrenar_jax.data.cells import is_missing
+from entrenar_jax.data.cells import canonical, is_missing
 from entrenar_jax.data.formats import read_arrays, read_table
 from entrenar_jax.data.holdout import held_out, text_hashes
 from entrenar_jax.data.numbers import read_numbers
@@ -64,7 +64,7 @@ def table_records(data: Data, table: Table, need_label: bool = True) -> Records:
                     "Save it as UTF-8, or name its character set in data.charset."
                 )
     numbers = read_numbers(table, [name for name in listed if not listed[name]], data.decimal)
-    values = {name: table.categories(name) if listed[name] else numbers[name] for name in listed}
+    values = {n: _categories(table, n, listed[n]) if listed[n] else numbers[n] for n in listed}
     return Records(table.source, table.rows, values.pop(label) if need_label else None, values)
 
 
@@ -97,8 +97,10 @@ def _array_records(
                 f"{len(table.rows):,} labels. Give the labels that belong to them."
             )
         (name,) = table.columns
-        label = table.categories(name) if data.label.classes else None
-        label = label or read_numbers(table, [name], None)[name]
+        if data.label.classes:
+            label = _categories(table, name, data.label.classes)
+        else:
+            label = read_numbers(table, [name], None)[name]
     return Records(str(path), np.arange(1, len(array) + 1), label, {}, array)
 
 
@@ -135,4 +137,11 @@ def _fits(stored: tuple[int, ...], shape: list[int]) -> bool:
 
 
 def _hashable(cells: Categories) -> np.ndarray:
-    return text_hashes("" if is_missing(name) else name for name in cells.names)[cells.codes]
+    return text_hashes(cells.names)[cells.codes]
+
+
+def _categories(table: Table, name: str, listed: list[str] | None) -> Categories:
+    """A column in which every mark for a missing cell is "", unless the config lists that mark."""
+    names, codes = table.categories(name)
+    kept = {canonical(category) for category in listed or ()}
+    return Categories(["" if is_missing(n) and n not in kept else n for n in names], codes)

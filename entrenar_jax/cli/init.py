@@ -1,0 +1,61 @@
+"""`entrenar-jax init`."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from entrenar_jax.cli.printing import note, printable
+from entrenar_jax.errors import EntrenarError
+
+
+def init(
+    data: Annotated[
+        Path, typer.Argument(metavar="DATA", help="A CSV, TSV, Parquet, NPZ, NPY or IDX file.")
+    ],
+    label: Annotated[
+        str,
+        typer.Option(
+            metavar="COLUMN", help="The column to predict. For NPY and IDX, the labels' file."
+        ),
+    ],
+    out: Annotated[
+        Path, typer.Option(metavar="CONFIG", help="The config to write. It must not exist.")
+    ] = Path("config.yaml"),
+    charset: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="For text that is not Unicode or Western, as cp1251."),
+    ] = None,
+) -> None:
+    """Write a config for a data file. Its guesses come from the data, and need your review."""
+    if os.path.lexists(out):
+        raise EntrenarError(f"{out} exists, and init overwrites nothing. Choose another --out.")
+
+    from entrenar_jax.data.text import check_charset
+    from entrenar_jax.experiment.starter import REVIEW, make_starter
+
+    try:
+        charset = None if charset is None else check_charset(charset)
+    except EntrenarError as error:
+        raise EntrenarError(f"--charset {error}.") from None
+    starter = make_starter(data, label, out.parent, charset)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    _write_new(out, starter.text)
+    for message in starter.notes:
+        note(message)
+    print(printable(f"Wrote {out}: {starter.summary}."))
+    print(REVIEW)
+    print(printable(f"To train: {shlex.join(['entrenar-jax', 'train', str(out)])}"))
+
+
+def _write_new(path: Path, text: str) -> None:
+    file = path.open("xb")
+    try:
+        with file:
+            file.write(text.encode())
+    except BaseException:
+        # Half a config could still be valid, with a column or a digit lost.
+        path.unlink()
+        raise

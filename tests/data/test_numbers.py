@@ -1,0 +1,90 @@
+import contextlib
+import itertools
+
+import numpy as np
+import pytest
+
+from entrenar_jax.data.numbers import read_numbers
+from entrenar_jax.data.table import Table
+from entrenar_jax.errors import EntrenarError
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def read(cells, decimal=None, semicolons=False):
+    table = Table.of("t.csv", {"x": cells})
+    table = Table(table.source, table.columns, table.rows, semicolons)
+    return read_numbers(table, ["x"], decimal)["x"].tolist()
+
+
+@pytest.mark.parametrize(
+    "cell",
+    ["-1234.5", " -1234.5 ", "-1234,5", "-1,234.5", "-1.234,5", "-1\u00a0234,5", "-1'234.5"],
+)
+@pytest.mark.parametrize("decimal", [None, ".", ","])
+def test_a_cell_with_one_reading_gets_it_whatever_the_mark(cell, decimal):
+    assert read([cell], decimal) == [-1234.5]
+
+
+def test_signs_currencies_exponents_and_booleans():
+    cells = ["−2", "+2", "$2.50", "2,50 €", "2E+1", ".5", "5.", "TRUE", "false"]
+    assert read(cells) == [-2, 2, 2.5, 2.5, 20, 0.5, 5, 1, 0]
+
+
+def test_printed_floats_come_back_exactly():
+    rng = np.random.default_rng(0)
+    values = (rng.normal(size=500) * 10.0 ** rng.integers(-30, 30, 500)).tolist()
+    assert read([repr(value) for value in values]) == values
+    assert read([repr(value).replace(".", ",") for value in values]) == values
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "first"),
+    [
+        (["1.234"], {}, 1.234),
+        (["1,234", "0.5"], {}, 1234),
+        (["1,234", "0,5"], {}, 1.234),
+        (["1.234", "0.5"], {"semicolons": True}, 1.234),
+        (["1.234", "0,5"], {"decimal": ","}, 1234),
+        (["1,234"], {"decimal": "."}, 1234),
+    ],
+)
+def test_the_file_or_the_config_settles_three_digits(cells, options, first):
+    assert read(cells, **options)[0] == first
+
+
+@pytest.mark.parametrize(
+    ("cells", "options"),
+    [
+        (["1,234"], {}),
+        (["1.234"], {"semicolons": True}),
+        (["1.234", "0,5"], {}),
+        (["1,234", "0,5", "0.5"], {}),
+        (["1.234", "0.5"], {"decimal": ","}),
+    ],
+)
+def test_an_open_choice_is_refused_with_its_place(cells, options):
+    with pytest.raises(EntrenarError, match=r"t\.csv, row 2, column 'x'.*data\.decimal"):
+        read(["7", *cells], **options)
+
+
+@pytest.mark.parametrize("cell", ["12 kg", "12%", "(12)", "12-", "1,2,12", "１２", "0x12", "1_12"])
+def test_digits_that_are_no_number_are_refused_and_not_quoted(cell):
+    with pytest.raises(EntrenarError, match="row 2, column 'x' has digits") as error:
+        read(["7", cell])
+    assert cell not in str(error.value)
+
+
+@pytest.mark.parametrize("decimal", [None, ".", ","])
+@pytest.mark.parametrize("semicolons", [False, True])
+def test_no_added_row_changes_the_number_in_another(decimal, semicolons):
+    kinds = ["7", "0.5", "0,5", "1.234", "1,234", "1.234.567", "1,234.5"]
+    accepted = {}
+    for cells in itertools.chain(*(itertools.combinations(kinds, size) for size in (1, 2, 3))):
+        with contextlib.suppress(EntrenarError):
+            values = read(cells, decimal, semicolons)
+            accepted[frozenset(cells)] = dict(zip(cells, values, strict=True))
+    pairs = [(a, a | {cell}) for a in accepted for cell in kinds if a | {cell} in accepted]
+    assert len(pairs) > 50
+    for small, large in pairs:
+        assert accepted[small].items() <= accepted[large].items()
