@@ -17,33 +17,50 @@ if TYPE_CHECKING:
     from entrenar_jax.privacy.record import PrivacyRecord
     from entrenar_jax.privacy.sampling import Batch, poisson_batches
     from entrenar_jax.random.keys import secure_key
-    from entrenar_jax.training.loop import FitResult, fit
+    from entrenar_jax.training.early_stopping import EarlyStopping
+    from entrenar_jax.training.logs import log_jsonl, log_tensorboard
+    from entrenar_jax.training.loop import fit
+    from entrenar_jax.training.result import FitResult
     from entrenar_jax.training.state import TrainState, privacy_spent
     from entrenar_jax.training.step import make_train_step
     from entrenar_jax.transforms.clipping import clip_per_example
+    from entrenar_jax.transforms.limits import clip_by_norm, clip_by_value
     from entrenar_jax.transforms.noise import add_noise
+    from entrenar_jax.transforms.optimizers import adam, adamw, rmsprop, set_learning_rate, sgd
+    from entrenar_jax.transforms.schedules import linear_interpolation
 
 __all__ = [
     "Batch",
     "DpSgdConfig",
+    "EarlyStopping",
     "EntrenarError",
     "FitResult",
     "PrivacyBudget",
     "PrivacyRecord",
     "PrivacyWarning",
     "TrainState",
+    "adam",
+    "adamw",
     "add_noise",
+    "clip_by_norm",
+    "clip_by_value",
     "clip_per_example",
     "clipped_grad",
     "epsilon",
     "explain",
     "fit",
     "from_nnx",
+    "linear_interpolation",
+    "log_jsonl",
+    "log_tensorboard",
     "make_train_step",
     "per_example_grad",
     "poisson_batches",
     "privacy_spent",
+    "rmsprop",
     "secure_key",
+    "set_learning_rate",
+    "sgd",
 ]
 
 _MODULES = {
@@ -56,11 +73,17 @@ _MODULES = {
     "privacy.record": ("PrivacyRecord",),
     "privacy.sampling": ("Batch", "poisson_batches"),
     "random.keys": ("secure_key",),
-    "training.loop": ("FitResult", "fit"),
+    "training.early_stopping": ("EarlyStopping",),
+    "training.logs": ("log_jsonl", "log_tensorboard"),
+    "training.loop": ("fit",),
+    "training.result": ("FitResult",),
     "training.state": ("TrainState", "privacy_spent"),
     "training.step": ("make_train_step",),
     "transforms.clipping": ("clip_per_example",),
+    "transforms.limits": ("clip_by_norm", "clip_by_value"),
     "transforms.noise": ("add_noise",),
+    "transforms.optimizers": ("adam", "adamw", "rmsprop", "set_learning_rate", "sgd"),
+    "transforms.schedules": ("linear_interpolation",),
 }
 
 

@@ -44,6 +44,7 @@ def held(folder: Path) -> Generator[None]:
     """Keeps other runs out of a folder. The system lets go of it if the process is killed."""
     import filelock
 
+    folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / LOCK, timeout=0)
     try:
         lock.acquire()

@@ -62,20 +62,6 @@ def count_examples(tree: PyTree, what: str) -> int:
     return size[0]
 
 
-def host_arrays(data: PyTree) -> tuple[PyTree, int]:
-    """A data set as NumPy arrays, without a copy where it is one already, and its size."""
-    size = count_examples(data, "data")
-    if size == 0:
-        raise EntrenarError("The data holds no examples.")
-    arrays = jax.tree.map(np.asarray, data)
-    for name, leaf in named_leaves(arrays):
-        if not (leaf.dtype == bool or jnp.issubdtype(leaf.dtype, jnp.number)):
-            raise EntrenarError(
-                f"Leaf '{name}' of the data has type {leaf.dtype}. Encode it as numbers first."
-            )
-    return arrays, size
-
-
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Static:

@@ -44,24 +44,3 @@ def test_settings_among_the_parameters_pass_through_jit():
     params = {"activation": jnp.tanh, "name": "a", "width": 3, "w": 2.0}
     held = jax.jit(lambda tree: jax.tree.map(jnp.negative, tree))(trees.hold_static(params))
     assert trees.release_static(held) == params | {"w": -2.0}
-
-
-def test_host_arrays_copies_nothing():
-    data = np.ones((3, 2))
-    arrays, size = trees.host_arrays({"x": data})
-    assert arrays["x"] is data
-    assert size == 3
-
-
-@pytest.mark.parametrize(
-    ("data", "message"),
-    [
-        ({}, "holds no arrays"),
-        ([1.0, 2.0], "no leading axis of examples"),
-        ({"x": np.ones((3, 2)), "y": np.ones(2)}, "'y' of the data has 2 rows, but 'x' has 3"),
-        ({"name": np.array(["a", "b"])}, "'name' .* Encode it as numbers"),
-    ],
-)
-def test_data_that_is_not_rows_of_numbers_is_refused(data, message):
-    with pytest.raises(EntrenarError, match=message):
-        trees.host_arrays(data)

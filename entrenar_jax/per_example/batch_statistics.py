@@ -24,7 +24,8 @@ def _refuse() -> NoReturn:
         "The model computes batch statistics, as BatchNorm does in training mode. The loss sees "
         "one example at a time, and statistics of many would leak them. Use GroupNorm or "
         "LayerNorm. For a pretrained model, keep its statistics frozen and use its inference mode: "
-        "use_running_average=True in Flax, or eqx.nn.inference_mode in Equinox."
+        "use_running_average=True in Flax, or eqx.nn.inference_mode in Equinox. Ordinary "
+        "training can keep them in model_state."
     )
 
 

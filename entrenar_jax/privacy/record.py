@@ -27,6 +27,10 @@ CAVEATS = {
     "budget_exceeded": "The budget was not enforced, and epsilon exceeds it.",
     "budget_spent": "A step was refused because it would have exceeded the budget.",
     "batch_out_of_order": "A step was refused because a batch was replayed or skipped.",
+    "stopped_early": (
+        "The run stopped on what it saw, so epsilon counts all the steps that it could have taken."
+    ),
+    "lost_steps": "Epsilon also counts steps that were lost in a crash and could not be replayed.",
     "large_delta": (
         "Delta exceeds one over the number of examples, so publishing a random example in full "
         "would meet this guarantee."
@@ -57,7 +61,8 @@ class PrivacyRecord:
         neighbouring_relation: How neighbouring data sets differ: "add_or_remove_one".
         accountant: "pld" or "rdp"; None for ordinary training.
         status: "ok", or why a step was refused: "budget_spent" or "batch_out_of_order".
-        events: The mechanisms composed, each a mapping with a "kind" and its settings.
+        events: The mechanisms composed, each a mapping with a "kind", its settings, and the
+            "steps" that epsilon counts.
         delta_overflow: The part of delta charged for the batches' fixed capacity.
         delta_noise_tail: The part of delta charged for the noise's finite range.
         budget: The budget; None for ordinary training.
@@ -142,12 +147,14 @@ def make_record(
     *,
     num_examples: int | None,
     steps: int,
+    extra_steps: int = 0,
     status: str = "ok",
     caveats: Iterable[str] = (),
 ) -> PrivacyRecord:
     """The record of `steps` steps under `config`, which is None for ordinary training.
 
-    `caveats` are codes of `CAVEATS`. Those that follow from the other arguments are added.
+    `extra_steps` are charged for though they were not applied. `caveats` are codes of `CAVEATS`;
+    those that follow from the other arguments are added.
     """
     steps = checks.count("steps", steps)
     if status not in STATUSES:
@@ -172,7 +179,8 @@ def make_record(
             caveats=_spell_out(codes | {"not_private"}),
         )
 
-    epsilon = config.epsilon_spent(steps)
+    charged = steps + checks.count("extra_steps", extra_steps)
+    epsilon = config.epsilon_spent(charged)
     size = checks.count("num_examples", num_examples, least=1)
     budget = PrivacyBudget(float(config.budget.epsilon), float(config.budget.delta))
     noise = float(config.noise_multiplier)
@@ -187,7 +195,7 @@ def make_record(
         "sample_rate": float(config.sample_rate),
         "noise_multiplier": noise,
         "max_grad_norm": float(config.max_grad_norm),
-        "steps": steps,
+        "steps": charged,
         "num_examples": size,
         "capacity": charges.batch_capacity(size, config.sample_rate, budget.delta),
     }
@@ -198,8 +206,8 @@ def make_record(
         accountant=config.accountant,
         status=status,
         events=(event,),
-        delta_overflow=charges.overflow_delta(steps, budget.delta),
-        delta_noise_tail=charges.noise_tail_delta(steps, noise) if noise else 0.0,
+        delta_overflow=charges.overflow_delta(charged, budget.delta),
+        delta_noise_tail=charges.noise_tail_delta(charged, noise) if noise else 0.0,
         budget=budget,
         caveats=_spell_out(codes),
     )

@@ -2,18 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, final
 
 import jax
 import numpy as np
 
-from entrenar_jax import checks, trees
+from entrenar_jax import checks
 from entrenar_jax.errors import EntrenarError
 from entrenar_jax.privacy.charges import batch_capacity
 from entrenar_jax.privacy.config import DpSgdConfig
 from entrenar_jax.random import keys
 from entrenar_jax.random.host import HostRandom
+from entrenar_jax.sources import Source, as_source
 from entrenar_jax.trees import PyTree
 
 
@@ -63,7 +64,7 @@ def poisson_batches(
     A batch depends only on the key and its step, and costs time in proportion to its own size.
 
     Args:
-        data: An array or a pytree of arrays, with one row per example.
+        data: A pytree of arrays with a row per example, or any source with a length and an index.
         privacy: The config that the step uses.
         key: From `secure_key`. Amplification by sampling needs the batches to stay secret.
         steps: How many batches to give.
@@ -74,32 +75,40 @@ def poisson_batches(
     start = checks.count("start_step", start_step)
     if start + steps > np.iinfo(np.int32).max:
         raise EntrenarError(f"start_step + steps must be below 2**31, got {start + steps}.")
-    arrays, size = trees.host_arrays(data)
-    rate, secure = float(privacy.sample_rate), keys.is_secure(key)
+    draw = poisson_sampler(as_source(data), privacy, key)
+    return (jax.tree.map(lambda x: x[0], draw([step], 1)) for step in range(start, start + steps))
+
+
+def poisson_sampler(
+    source: Source, privacy: DpSgdConfig, key: jax.Array
+) -> Callable[[Sequence[int], int], Batch]:
+    """`draw(steps, room)`: those steps' batches, stacked, and then empty ones up to `room`."""
+    size, rate, secure = source.size, float(privacy.sample_rate), keys.is_secure(key)
     capacity = batch_capacity(size, rate, privacy.budget.delta)
     random = HostRandom(key, "poisson")
 
-    def draw(step: int) -> Batch:
-        rows = _sample_rows(random.uniform(step, capacity), rate, size)
-        padded = jax.tree.map(lambda x: _padded(x, rows, capacity), arrays)
-        return Batch(padded, np.arange(capacity) < len(rows), np.int32(step), rate, size, secure)
+    def draw(steps: Sequence[int], room: int) -> Batch:
+        rows, numbers = np.full((room, capacity), size), np.full(room, -1, np.int32)
+        rows[: len(steps)] = _sample_rows(random.uniform(steps, capacity), rate, size)
+        numbers[: len(steps)] = steps
+        mask = rows < size
+        data = jax.tree.map(lambda x: np.zeros((*mask.shape, *x.shape), x.dtype), source.example)
+        if mask.any():
+            taken = jax.tree.leaves(source.take(rows[mask]))
+            for padded, examples in zip(jax.tree.leaves(data), taken, strict=True):
+                padded[mask] = examples
+        return Batch(data, mask, numbers, rate, size, secure)
 
-    return map(draw, range(start, start + steps))
+    return draw
 
 
 def _sample_rows(uniform: np.ndarray, rate: float, size: int) -> np.ndarray:
     """The gaps between the successes of independent trials are geometric, so draw the gaps.
 
-    There are as many draws as a batch has room for. What overflows is charged to delta.
+    There are as many draws as a batch has room for, and those from `size` up are padding. What
+    overflows is charged to delta.
     """
     if rate == 1:
         return np.arange(size)
-    skipped = np.floor(np.minimum(np.log(uniform) / math.log1p(-rate), size)).astype(np.int64)
-    rows = np.cumsum(skipped + 1) - 1
-    return rows[rows < size]
-
-
-def _padded(array: np.ndarray, rows: np.ndarray, capacity: int) -> np.ndarray:
-    batch = np.zeros((capacity, *array.shape[1:]), array.dtype)
-    batch[: len(rows)] = array[rows]
-    return batch
+    skipped = np.minimum(np.log(uniform) / math.log1p(-rate), size).astype(np.int64)
+    return np.cumsum(skipped + 1, axis=-1) - 1

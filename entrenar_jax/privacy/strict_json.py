@@ -20,12 +20,16 @@ def load(text: str | bytes, what: str, newest_version: int) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise EntrenarError(f"{what} must be a JSON object, got {document!r}.")
     version = checks.count("version", document.setdefault("version", 1), least=1)
+    require_known(what, version, newest_version)
+    return document
+
+
+def require_known(what: str, version: int, newest_version: int) -> None:
     if version > newest_version:
         raise EntrenarError(
             f"{what} has version {version}, and this release reads up to version "
             f"{newest_version}. Upgrade entrenar-jax."
         )
-    return document
 
 
 def fields(

@@ -1,5 +1,6 @@
 """Random numbers on the host, so that choosing a batch never waits for an accelerator."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,14 @@ class HostRandom:
 
     def __init__(self, key: Any, purpose: str) -> None:
         self._key = np.asarray(keys.key_words(key), "<u4").tobytes()
-        self._purpose = keys.purpose_words(purpose)
+        self._purpose = keys.purpose_words(purpose).tobytes()
 
-    def uniform(self, index: int, count: int) -> np.ndarray:
-        """Floats in (0, 1], from 128 bits each so that small ones keep their precision."""
-        counter_and_nonce = np.array([0, *self._purpose, index], "<u4").tobytes()
-        cipher = Cipher(algorithms.ChaCha20(self._key, counter_and_nonce), mode=None)
-        stream = cipher.encryptor().update(bytes(16 * count))
-        high, low = np.frombuffer(stream, "<u8").reshape(count, 2).T
-        return (high + (low + 0.5) * 2.0**-64) * 2.0**-64
+    def uniform(self, indices: Sequence[int], count: int) -> np.ndarray:
+        """For each index a row of floats in (0, 1], from 128 bits so that small ones are exact."""
+        zeros, streams = bytes(16 * count), []
+        for index in indices:
+            counter_and_nonce = bytes(4) + self._purpose + index.to_bytes(4, "little")
+            cipher = Cipher(algorithms.ChaCha20(self._key, counter_and_nonce), mode=None)
+            streams.append(cipher.encryptor().update(zeros))
+        words = np.frombuffer(b"".join(streams), "<u8").reshape(len(indices), count, 2)
+        return (words[..., 0] + (words[..., 1] + 0.5) * 2.0**-64) * 2.0**-64

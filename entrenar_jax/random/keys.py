@@ -69,8 +69,7 @@ def secure_key() -> jax.Array:
     noise that it drew, so keep it out of logs and exports. Call this outside `jit`: a key made
     while tracing becomes a constant of the compiled program.
     """
-    words = np.frombuffer(secrets.token_bytes(32), "<u4")
-    return jax.random.wrap_key_data(jnp.asarray(words), impl=_IMPL)
+    return from_words(np.frombuffer(secrets.token_bytes(32), "<u4"), "chacha20")
 
 
 def as_key(key: Any) -> jax.Array:
@@ -91,6 +90,15 @@ def as_key(key: Any) -> jax.Array:
 
 def is_secure(key: Any) -> bool:
     return jax.random.key_impl(as_key(key)) == _IMPL
+
+
+def kind_of(key: Any) -> str:
+    return "chacha20" if is_secure(key) else str(jax.random.key_impl(key))
+
+
+def from_words(words: np.ndarray, kind: str) -> jax.Array:
+    """The key with this `jax.random.key_data` and this `kind_of`."""
+    return jax.random.wrap_key_data(jnp.asarray(words), impl=_IMPL if kind == "chacha20" else kind)
 
 
 def key_words(key: Any) -> jax.Array:

@@ -11,7 +11,7 @@ from entrenar_jax.privacy.charges import MAX_PARAMETERS, batch_capacity
 from entrenar_jax.privacy.config import DpSgdConfig, require_accountable, warn_if_delta_is_large
 from entrenar_jax.privacy.sampling import Batch
 from entrenar_jax.random import keys
-from entrenar_jax.training.state import Flag
+from entrenar_jax.training.state import Flag, TrainState
 from entrenar_jax.trees import PyTree
 
 # Well inside float32, in which smaller noise would flush to zero and larger would overflow.
@@ -33,8 +33,13 @@ class Guard:
         if self._limit == 0:
             warnings.warn(no_step_allowed(privacy), PrivacyWarning, stacklevel=3)
 
-    def check_parameters(self, trained: PyTree) -> None:
-        """Refuses more noise values a step than the charge for their tails allows for."""
+    def check_model(self, trained: PyTree, model_state: PyTree) -> None:
+        if model_state is not None:
+            raise EntrenarError(
+                "model_state is for ordinary training: a model would update it from the examples "
+                "with no clipping or noise. In place of BatchNorm, use GroupNorm or LayerNorm."
+            )
+        # The charge for the noise's tails allows for this many values a step.
         count = sum(leaf.size for leaf in jax.tree.leaves(trained))
         if count > MAX_PARAMETERS:
             raise EntrenarError(
@@ -57,9 +62,10 @@ class Guard:
                 "and all of the data, and pass its batches on one at a time."
             )
 
-    def review(self, step: jax.Array, batch: Batch, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def review(self, state: TrainState, batch: Batch, key: jax.Array) -> tuple[jax.Array, ...]:
         """Whether the step may be applied, and the flags that it leaves on the state."""
-        spent = step >= self._limit
+        step = state.step
+        spent = step >= self._limit - state._extra_steps
         # After the budget ends the step stands still, so later batches are ahead of it by right.
         out_of_order = (batch.step < step) | ((batch.step > step) & ~spent)
         applied = ~(spent | out_of_order)

@@ -1,57 +1,54 @@
-"""The one training loop."""
+"""`fit`: its arguments checked, and turned into a run."""
 
 import contextlib
-import dataclasses
-import itertools
+import functools
+import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, final
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
 
-from entrenar_jax import checks, trees
+from entrenar_jax import checks, files
 from entrenar_jax.errors import EntrenarError, PrivacyWarning
 from entrenar_jax.privacy.config import DpSgdConfig, require_accountable
-from entrenar_jax.privacy.record import CAVEATS, PrivacyRecord
-from entrenar_jax.privacy.sampling import poisson_batches, require_config
+from entrenar_jax.privacy.sampling import poisson_sampler, require_config
 from entrenar_jax.random import keys
-from entrenar_jax.random.host import HostRandom
+from entrenar_jax.sources import as_source
+from entrenar_jax.training.batches import shuffled_sampler
+from entrenar_jax.training.early_stopping import EarlyStopping
 from entrenar_jax.training.guard import no_step_allowed
-from entrenar_jax.training.progress import show_progress
-from entrenar_jax.training.state import Flag, TrainState, privacy_spent, with_flags
+from entrenar_jax.training.history import Timetable
+from entrenar_jax.training.ledger import Ledger
+from entrenar_jax.training.result import FitResult
+from entrenar_jax.training.run import Job, Run
 from entrenar_jax.training.step import make_train_step
 from entrenar_jax.trees import Frozen, PyTree
-
-
-@final
-@dataclasses.dataclass(frozen=True)
-class FitResult:
-    """The last state, its guarantee, and what `evaluate` made of its parameters."""
-
-    state: TrainState
-    privacy: PrivacyRecord
-    metrics: Mapping[str, Any]
-
-    @property
-    def params(self) -> PyTree:
-        return self.state.params
 
 
 def fit(
     loss: Callable[..., Any],
     params: PyTree,
     optimizer: optax.GradientTransformation,
-    data: PyTree,
+    data: Any,
     *,
     privacy: DpSgdConfig | None,
     steps: int,
     key: jax.Array | None = None,
     batch_size: int | None = None,
-    evaluate: Callable[[PyTree], Mapping[str, Any]] | None = None,
+    model_state: PyTree = None,
+    evaluate: Callable[..., Mapping[str, Any]] | None = None,
+    eval_every: int | None = None,
+    early_stopping: EarlyStopping | None = None,
+    average_decay: float | None = None,
+    log_every: int | None = None,
+    callbacks: Sequence[Callable[[FitResult], Any]] = (),
     progress: bool = True,
+    checkpoints: str | os.PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+    resume: bool = False,
     has_aux: bool = False,
     has_key: bool | None = None,
     frozen: Frozen = None,
@@ -60,52 +57,100 @@ def fit(
     """Trains for `steps` steps, or until a strict budget ends.
 
     Args:
-        loss, optimizer, privacy, has_aux, has_key, frozen, chunk_size: See `make_train_step`.
+        loss, optimizer, privacy, model_state, has_aux, has_key, frozen, chunk_size: See
+            `make_train_step`.
         params: The parameters to start from, which are left as they are.
-        data: An array or a pytree of arrays, with one row per example.
+        data: A pytree of arrays with a row per example, or any source with a length and an index.
         steps: The number of updates.
         key: By default a fresh secure key. `jax.random.key(seed)` gives a repeatable run that is
             not secure.
         batch_size: For ordinary training, which shuffles each epoch. By default 256.
-        evaluate: Called on the final parameters. The data that it reads is not covered.
-        progress: Show the step and the privacy spent on standard error.
+        evaluate: `evaluate(params)`, or `evaluate(params, model_state)`, gives a dict of metrics.
+            It is called at the end and every `eval_every` steps. Its data is not covered.
+        early_stopping: A private run that stops early is charged for all of its steps.
+        average_decay: Evaluate and return a moving average of the weights, such as 0.99.
+        log_every: Steps between rows of the history. By default a fiftieth of the run.
+        callbacks: Each gets a `FitResult` at every row, and may return True to stop the run.
+        progress: Show the step, the privacy spent and the metrics on standard error.
+        checkpoints: A folder to save in, every `checkpoint_every` steps or about once a minute,
+            at the end, and on Ctrl-C or SIGTERM.
+        resume: Go on from what `checkpoints` holds, with its key and its trained parameters.
     """
     steps = checks.count("steps", steps)
-    data, size = trees.host_arrays(data)
+    if steps >= 2**31:
+        raise EntrenarError(f"steps must be below 2**31, got {steps}.")
+    timetable = Timetable(
+        _period("log_every", log_every) or max(1, -(-steps // 50)),
+        _period("eval_every", eval_every),
+        _period("checkpoint_every", checkpoint_every),
+    )
+    _require("eval_every", eval_every, "evaluate", evaluate)
+    _require("early_stopping", early_stopping, "eval_every", eval_every)
+    _require("checkpoint_every", checkpoint_every, "checkpoints", checkpoints)
+    _require("resume", resume, "checkpoints", checkpoints)
+    _check_hooks(early_stopping, callbacks)
+    if average_decay is not None and not 0 < checks.finite("average_decay", average_decay) < 1:
+        raise EntrenarError(f"average_decay must be in (0, 1), such as 0.99, got {average_decay}.")
+    source = as_source(data)
     key = keys.secure_key() if key is None else keys.as_key(key)
     if privacy is None:
-        batch_size = 256 if batch_size is None else checks.count("batch_size", batch_size, least=1)
-        batches, allowed = _shuffled_batches(data, size, min(batch_size, size), key), steps
+        batch_size = min(_period("batch_size", batch_size) or 256, source.size)
+        sampler = functools.partial(shuffled_sampler, source, batch_size)
     else:
-        allowed = _review(privacy, steps, key, batch_size)
-        batches = poisson_batches(data, privacy, key, steps=steps)
+        _review(privacy, steps, batch_size)
+        sampler = functools.partial(poisson_sampler, source, privacy)
     init, train_step = make_train_step(
         loss,
         optimizer,
         privacy=privacy,
-        num_examples=size,
+        num_examples=source.size,
         has_aux=has_aux,
         has_key=has_key,
         frozen=frozen,
         chunk_size=chunk_size,
     )
-    # The step reuses its state's memory, so the state must not share any with the caller's arrays.
-    state = jax.tree.map(jnp.copy, init(params))
-    train_step = jax.jit(train_step, donate_argnums=0)
-    with show_progress(allowed, privacy) if progress else contextlib.nullcontext() as advance:
-        for step, batch in enumerate(itertools.islice(batches, allowed), start=1):
-            state, _ = train_step(state, batch, key)
-            if advance:
-                advance(step)
-    if allowed < steps:
-        state = with_flags(state, int(Flag.BUDGET_SPENT))
-    if evaluate and privacy:
-        state = with_flags(state, int(Flag.EVALUATION_NOT_COVERED))
-    return FitResult(state, privacy_spent(state), evaluate(state.params) if evaluate else {})
+    job = Job(
+        train_step=train_step,
+        sampler=sampler,
+        privacy=privacy,
+        steps=steps,
+        frozen=frozen,
+        average_decay=average_decay,
+        timetable=timetable,
+        evaluate=evaluate,
+        early_stopping=early_stopping,
+        callbacks=tuple(callbacks),
+    )
+    run = Run(job, init(params, model_state), key)
+    with contextlib.ExitStack() as stack:
+        if checkpoints is not None:
+            folder = Path(checkpoints)
+            stack.enter_context(files.held(folder))
+            run.open(Ledger(folder, privacy, source, steps, resume))
+        return run.finish(progress)
 
 
-def _review(privacy: DpSgdConfig, steps: int, key: jax.Array, batch_size: int | None) -> int:
-    """Says before the first step what will qualify the result. Gives the steps to take."""
+def _period(name: str, value: int | None) -> int | None:
+    return None if value is None else checks.count(name, value, least=1)
+
+
+def _require(name: str, value: Any, needed_name: str, needed: Any) -> None:
+    if value and needed is None:
+        raise EntrenarError(f"{name} needs {needed_name}. Pass that too.")
+
+
+def _check_hooks(early_stopping: Any, callbacks: Any) -> None:
+    if not isinstance(early_stopping, EarlyStopping | None):
+        raise EntrenarError(
+            f"early_stopping must be like ej.EarlyStopping('loss', mode='min'), got "
+            f"{early_stopping!r}."
+        )
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise EntrenarError(f"callbacks must be a list of functions, got {callbacks!r}.")
+
+
+def _review(privacy: DpSgdConfig, steps: int, batch_size: int | None) -> None:
+    """Says before the first step what will qualify the result."""
     require_config(privacy)
     if batch_size is not None:
         raise EntrenarError(
@@ -125,16 +170,3 @@ def _review(privacy: DpSgdConfig, steps: int, key: jax.Array, batch_size: int | 
             PrivacyWarning,
             stacklevel=3,
         )
-    if not keys.is_secure(key):
-        warnings.warn(CAVEATS["weak_key"], PrivacyWarning, stacklevel=3)
-    return allowed
-
-
-def _shuffled_batches(data: PyTree, size: int, batch_size: int, key: jax.Array) -> Iterator[PyTree]:
-    """Each epoch holds every example once. What is left of one starts the next one's batch."""
-    random, rows = HostRandom(key, "shuffle"), np.zeros(0, np.int64)
-    for epoch in itertools.count():
-        rows = np.concatenate([rows, np.argsort(random.uniform(epoch, size))])
-        while len(rows) >= batch_size:
-            chosen, rows = rows[:batch_size], rows[batch_size:]
-            yield jax.tree.map(lambda x, chosen=chosen: x[chosen], data)

@@ -1,10 +1,11 @@
-"""Shows how far a run is and what it has spent.
+"""Shows how far a run is, what it has spent, and its latest evaluation.
 
 It shows no times: how long a step takes depends on the batch's true size, which is private.
 """
 
 import contextlib
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -12,37 +13,52 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from entrenar_jax.privacy.config import DpSgdConfig
 from entrenar_jax.privacy.search import round_up
 
-_REPORTS = 10
+_LINES = 10
+
+
+def passes_a_tenth(before: int, step: int, steps: int) -> bool:
+    return before * _LINES // max(steps, 1) != step * _LINES // max(steps, 1)
 
 
 @contextlib.contextmanager
-def show_progress(steps: int, privacy: DpSgdConfig | None) -> Generator[Callable[[int], None]]:
-    """Gives a function to call after each step: a bar on a terminal, and ten lines elsewhere."""
-    console = Console(stderr=True, highlight=False, markup=False)
+def show_progress(
+    start: int, steps: int, privacy: DpSgdConfig | None, wanted: bool
+) -> Generator[Callable[[int, Mapping[str, Any] | None], None]]:
+    """Gives `show(step, row)`, which draws a bar on a terminal, and ten lines elsewhere."""
+    console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
     columns = (
         TextColumn("step"),
         MofNCompleteColumn(),
         BarColumn(),
-        TextColumn("{task.description}"),
+        TextColumn("{task.description}", markup=False),
     )
-    # Each figure costs a call to the accountant.
-    reported = {-(-steps * i // _REPORTS) for i in range(1, _REPORTS + 1)}
-    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
-        task = bar.add_task("", total=steps)
+    latest: dict[str, Any] = {}
+    printed = start
+    with Progress(*columns, console=console, disable=not (wanted and console.is_terminal)) as bar:
+        task = bar.add_task("", total=steps, completed=start)
 
-        def advance(step: int) -> None:
+        def show(step: int, row: Mapping[str, Any] | None) -> None:
+            nonlocal printed
             bar.update(task, completed=step)
-            if step not in reported:
+            if row is None or not wanted:
                 return
+            latest.update(row)
+            if not passes_a_tenth(printed, step, steps) and "epsilon" not in row:
+                return
+            printed, text = step, _describe(latest, privacy)
             if console.is_terminal:
-                bar.update(task, description=f"{_spent(privacy, step)} at step {step}")
+                bar.update(task, description=f"at step {step}: {text}")
             else:
-                console.print(f"step {step}/{steps}  {_spent(privacy, step)}")
+                console.print(f"step {step}/{steps}  {text}")
 
-        yield advance
+        yield show
 
 
-def _spent(privacy: DpSgdConfig | None, step: int) -> str:
-    if privacy is None:
-        return "not private"
-    return f"epsilon {round_up(privacy.epsilon_spent(step)):g} of {privacy.budget.epsilon:g}"
+def _describe(row: Mapping[str, Any], privacy: DpSgdConfig | None) -> str:
+    spent = "not private"
+    if privacy is not None:
+        epsilon = "inf" if row.get("epsilon") is None else f"{round_up(row['epsilon']):g}"
+        spent = f"epsilon {epsilon} of {privacy.budget.epsilon:g}"
+    others = {name: value for name, value in row.items() if name not in ("step", "epsilon")}
+    shown = [f"{name} {'nan' if x is None else format(x, '.4g')}" for name, x in others.items()]
+    return "  ".join([spent, *shown[:4]])

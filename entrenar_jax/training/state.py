@@ -23,6 +23,8 @@ class Flag(enum.IntFlag):
     WEAK_KEY = 4
     UNPROTECTED_METRICS = 8
     EVALUATION_NOT_COVERED = 16
+    STOPPED_EARLY = 32
+    LOST_STEPS = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,12 +44,16 @@ class TrainState:
     Attributes:
         step: The number of updates applied.
         opt_state: The optimizer's state, which has None in place of frozen parameters.
+        model_state: What the model itself updates in ordinary training, such as batch statistics.
     """
 
     step: jax.Array
     opt_state: Any
+    model_state: PyTree
     _params: PyTree
     _flags: jax.Array
+    _extra_steps: jax.Array
+    """Steps that epsilon counts beyond `step`."""
     _mechanism: Mechanism = dataclasses.field(metadata={"static": True})
 
     @property
@@ -78,6 +84,14 @@ def with_flags(state: TrainState, flags: Any) -> TrainState:
     return dataclasses.replace(state, _flags=state._flags | flags)
 
 
+def charged_for(state: TrainState, steps: int, reason: Flag) -> TrainState:
+    """The state with `steps` steps to its account in all, unless it has as many already."""
+    extra = steps - int(state.step)
+    if extra <= int(state._extra_steps):
+        return state
+    return with_flags(dataclasses.replace(state, _extra_steps=jnp.int32(extra)), int(reason))
+
+
 def privacy_spent(state: TrainState) -> PrivacyRecord:
     """The guarantee that covers `state` and every state before it, with all its caveats."""
     if not isinstance(state, TrainState):
@@ -98,6 +112,7 @@ def privacy_spent(state: TrainState) -> PrivacyRecord:
         state._mechanism.privacy,
         num_examples=state._mechanism.num_examples,
         steps=int(state.step),
+        extra_steps=int(state._extra_steps),
         status=str(refusals[0].name).lower() if refusals else "ok",
         caveats=[str(flag.name).lower() for flag in flags],
     )

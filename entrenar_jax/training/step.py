@@ -16,8 +16,9 @@ from entrenar_jax.per_example.plan import Plan, split_loss
 from entrenar_jax.privacy.config import DpSgdConfig
 from entrenar_jax.privacy.sampling import Batch, require_config
 from entrenar_jax.random import keys
-from entrenar_jax.training.gradients import masked_mean, plain_gradient, private_gradient
+from entrenar_jax.training import ordinary
 from entrenar_jax.training.guard import Guard
+from entrenar_jax.training.private import private_gradient
 from entrenar_jax.training.state import Flag, Mechanism, TrainState, strongly_typed, with_flags
 from entrenar_jax.trees import Frozen, PyTree
 
@@ -33,7 +34,7 @@ def make_train_step(
     frozen: Frozen = None,
     chunk_size: int | None = None,
     unprotected_metrics: bool = False,
-) -> tuple[Callable[[PyTree], TrainState], Callable[..., tuple[TrainState, dict[str, Any]]]]:
+) -> tuple[Callable[..., TrainState], Callable[..., tuple[TrainState, dict[str, Any]]]]:
     """`init(params)` and a jitted, stateless `train_step(state, batch, key)`.
 
     A private step takes the batches of `poisson_batches`, in order. It clips, adds noise, divides
@@ -42,6 +43,10 @@ def make_train_step(
 
     The step returns the new state and a dict with `step` and `applied`. An ordinary step adds the
     batch's mean `loss` and `aux`, and `batch_size`.
+
+    Ordinary training can keep state in the model: after `init(params, model_state)` the loss is
+    `loss(params, batch, model_state[, key])` on a whole batch, and returns its mean loss, the new
+    model state, and with `has_aux` a third item.
 
     Args:
         loss: `loss(params, example)` or `loss(params, example, key)`, a scalar for one example.
@@ -52,7 +57,7 @@ def make_train_step(
         has_key: The loss takes a key. By default, whether it has a third positional parameter that
             is required or is named `key` or `rng`.
         frozen: Parameters that get no gradient, noise or optimizer state; see `per_example_grad`.
-        chunk_size: How many examples a private step works on at a time.
+        chunk_size: How many examples to work on at a time. Gradients accumulate over the chunks.
         unprotected_metrics: Report `loss`, `aux` and `batch_size` from a private step too. They
             carry no noise, and the record says that they are outside the guarantee.
     """
@@ -64,7 +69,6 @@ def make_train_step(
     if chunk_size is not None:
         checks.count("chunk_size", chunk_size, least=1)
     mechanism = Mechanism(privacy, None if privacy is None else num_examples)
-    takes_key = _takes_key(loss) if has_key is None else has_key
     reports = privacy is None or unprotected_metrics
 
     def reporting_loss(*args: Any) -> tuple[jax.Array, dict[str, Any]]:
@@ -72,36 +76,44 @@ def make_train_step(
         report = {"loss": value, "aux": aux} if has_aux else {"loss": value}
         return value, report if reports else {}
 
-    def init(params: PyTree) -> TrainState:
+    def init(params: PyTree, model_state: PyTree = None) -> TrainState:
         held = strongly_typed(trees.hold_static(params))
         trained = _trained_part(held, trees.trainable_flags(held, frozen))
         if guard:
-            guard.check_parameters(trained)
-        opt_state = strongly_typed(optimizer.init(trained))
-        return TrainState(jnp.int32(0), opt_state, held, jnp.int32(0), mechanism)
+            guard.check_model(trained, model_state)
+        opt_state, model_state = strongly_typed((optimizer.init(trained), model_state))
+        step, flags, extra_steps = (jnp.int32(0) for _ in range(3))
+        return TrainState(step, opt_state, model_state, held, flags, extra_steps, mechanism)
 
     @jax.jit
     def train_step(state: TrainState, batch: Any, key: jax.Array) -> tuple[TrainState, Any]:
         _check_state(state, mechanism)
-        key, held = keys.as_key(key), state._params
+        key, held, stateful = keys.as_key(key), state._params, state.model_state is not None
         if guard:
             guard.check_batch(batch)
         data, mask = (batch.data, batch.mask) if isinstance(batch, Batch) else (batch, None)
+        takes_key = _takes_key(loss, 2 + stateful) if has_key is None else has_key
         examples = loss_arguments(data, jax.random.fold_in(key, state.step) if takes_key else None)
         trainable = trees.trainable_flags(held, frozen)
         if privacy is None or guard is None:
-            grads, report = plain_gradient(reporting_loss, held, trainable, examples, mask)
+            of_batch = (
+                ordinary.stateful(loss, has_aux) if stateful else ordinary.mean_of(reporting_loss)
+            )
+            grads, model_state, report = ordinary.gradient(
+                of_batch, held, trainable, state.model_state, examples, mask, chunk_size
+            )
             new, applied = _apply(optimizer, state, trainable, grads), jnp.bool(True)
+            new = dataclasses.replace(new, model_state=model_state)
         else:
             plan = Plan(reporting_loss, held, examples, has_aux=True, frozen=frozen)
             grads, report = private_gradient(plan, examples, batch, privacy, key, chunk_size)
-            applied, flags = guard.review(state.step, batch, key)
+            report = jax.tree.map(lambda x: ordinary.masked_mean(x, mask), report)
+            applied, flags = guard.review(state, batch, key)
             new = _apply(optimizer, state, trainable, grads)
             new = jax.tree.map(lambda a, b: b if a is b else jnp.where(applied, a, b), new, state)
             new = with_flags(new, flags | int(Flag.UNPROTECTED_METRICS) * unprotected_metrics)
-        metrics = {"step": new.step, "applied": applied}
+        metrics = {"step": new.step, "applied": applied} | report
         if reports:
-            metrics |= jax.tree.map(lambda x: masked_mean(x, mask), report)
             size = trees.count_examples(data, "batch")
             metrics["batch_size"] = jnp.int32(size if mask is None else mask.sum())
         return new, metrics
@@ -147,10 +159,10 @@ def _check_state(state: Any, mechanism: Mechanism) -> None:
         )
 
 
-def _takes_key(loss: Callable[..., Any]) -> bool:
+def _takes_key(loss: Callable[..., Any], place: int) -> bool:
     try:
         parameters = inspect.signature(loss).parameters.values()
     except (TypeError, ValueError):
         return False
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return any(p.default is p.empty or p.name in ("key", "rng") for p in positional[2:3])
+    return any(p.default is p.empty or p.name in ("key", "rng") for p in positional[place:][:1])

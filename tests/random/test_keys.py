@@ -61,7 +61,9 @@ def test_a_bad_key_is_refused_without_being_shown(value):
 
 def test_host_streams_are_uniform_and_differ_by_index_and_purpose():
     key = fixed_secure_key(3)
-    draws = [HostRandom(key, p).uniform(i, 20_000) for p, i in (("a", 0), ("a", 1), ("b", 0))]
+    draws = [HostRandom(key, p).uniform([i], 20_000)[0] for p, i in (("a", 0), ("a", 1), ("b", 0))]
     assert stats.kstest(np.concatenate(draws), "uniform").pvalue > 1e-3
     assert np.abs(np.corrcoef(draws) - np.eye(3)).max() < 0.03
-    np.testing.assert_array_equal(HostRandom(key, "a").uniform(0, 10), draws[0][:10])
+    np.testing.assert_array_equal(
+        HostRandom(key, "a").uniform([0, 1], 10), [d[:10] for d in draws[:2]]
+    )

@@ -1,0 +1,108 @@
+"""A user's data as rows that can be read by index, with nothing loaded whole."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from entrenar_jax import trees
+from entrenar_jax.errors import EntrenarError
+from entrenar_jax.trees import PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    size: int
+    example: PyTree
+    """The shapes and types of one example."""
+    take: Callable[[np.ndarray], PyTree]
+    """The examples at one or more indices, stacked as NumPy arrays."""
+
+    @property
+    def example_bytes(self) -> int:
+        return max(1, sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self.example)))
+
+
+def as_source(data: Any) -> Source:
+    """From a pytree of arrays with a row for each example, or anything that indexes examples."""
+    indexed = _is_indexed(data)
+    size = len(data) if indexed else trees.count_examples(data, "data")
+    if size == 0:
+        raise EntrenarError("The data holds no examples.")
+    if size == sys.maxsize:
+        raise EntrenarError("The data repeats without end. Pass it with each example once.")
+    if indexed:
+        example = jax.tree.map(lambda x: _spec(x.shape, x.dtype), _as_arrays(data[0]))
+        take = functools.partial(_take_examples, data, example)
+    else:
+        arrays = jax.tree.map(lambda x: x if _is_lazy(x) else np.asarray(x), data)
+        example = jax.tree.map(lambda x: _spec(x.shape[1:], x.dtype), arrays)
+        take = functools.partial(_take_rows, arrays)
+    for name, leaf in trees.named_leaves(example):
+        if not (leaf.dtype == bool or jnp.issubdtype(leaf.dtype, jnp.number)):
+            raise EntrenarError(
+                f"Leaf '{name}' of the data has type {leaf.dtype}. Encode it as numbers, or leave "
+                "it out."
+            )
+    return Source(size, example, take)
+
+
+def _spec(shape: Any, dtype: Any) -> np.ndarray:
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def _is_indexed(data: Any) -> bool:
+    if isinstance(data, list):
+        return bool(data) and isinstance(data[0], Mapping | tuple)
+    is_array = hasattr(data, "dtype") or hasattr(data, "__array__")
+    has_index = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    return has_index and not is_array and jax.tree_util.all_leaves([data])
+
+
+def _is_lazy(x: Any) -> bool:
+    """Such as an HDF5 data set. A pandas column is indexed by label, so it is converted."""
+    is_loaded = isinstance(x, np.ndarray | jax.Array) or hasattr(x, "iloc")
+    return not is_loaded and isinstance(getattr(x, "dtype", None), np.dtype)
+
+
+def _take_rows(arrays: PyTree, rows: np.ndarray) -> PyTree:
+    def take(x: Any) -> np.ndarray:
+        if isinstance(x, np.ndarray):
+            return x[rows]
+        # HDF5 takes only increasing indices.
+        increasing, places = np.unique(rows, return_inverse=True)
+        return np.asarray(x[increasing])[places]
+
+    return jax.tree.map(take, arrays)
+
+
+def _as_arrays(example: Any) -> PyTree:
+    example = dict(example) if isinstance(example, Mapping) else example
+    try:
+        return jax.tree.map(np.asarray, example, is_leaf=lambda x: isinstance(x, list))
+    except ValueError:
+        raise EntrenarError("An example holds lists of unequal lengths. Pad them.") from None
+
+
+def _take_examples(data: Any, first: PyTree, rows: np.ndarray) -> PyTree:
+    indices = rows.tolist()
+    many = getattr(data, "__getitems__", None)
+    examples = [_as_arrays(x) for x in (many(indices) if many else (data[i] for i in indices))]
+    # These messages name no index, which would tell whom a batch holds.
+    if any(jax.tree.structure(x) != jax.tree.structure(first) for x in examples):
+        raise EntrenarError("An example lacks a field of the first, or has another. Fill it in.")
+
+    def stack(path: Any, spec: np.ndarray, *leaves: np.ndarray) -> np.ndarray:
+        if any(x.shape != spec.shape or x.dtype != spec.dtype for x in leaves):
+            raise EntrenarError(
+                f"Leaf '{trees.path_name(path)}' is {spec.dtype}{list(spec.shape)} in the first "
+                "example, and not in another. Pad and cast every example alike."
+            )
+        return np.stack(leaves)
+
+    return jax.tree.map_with_path(stack, first, *examples)

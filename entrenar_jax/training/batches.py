@@ -1,0 +1,69 @@
+"""The loop's supply of batches: shuffled epochs, and drawing ahead of the step."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from entrenar_jax.random.host import HostRandom
+from entrenar_jax.sources import Source
+from entrenar_jax.trees import PyTree
+
+Sampler: TypeAlias = Callable[[Sequence[int], int], PyTree]
+"""`draw(steps, room)`: those steps' batches, stacked, and then filler up to `room`."""
+
+_AHEAD = 2
+
+
+def shuffled_sampler(source: Source, batch_size: int, key: jax.Array) -> Sampler:
+    """Each epoch holds every example once. What is left of one starts the next one's batch."""
+    random = HostRandom(key, "shuffle")
+
+    @functools.lru_cache(maxsize=2)
+    def order(epoch: int) -> np.ndarray:
+        return np.argsort(random.uniform([epoch], source.size)[0])
+
+    def draw(steps: Sequence[int], room: int) -> PyTree:
+        places = np.add.outer(np.asarray(steps, np.int64) * batch_size, np.arange(batch_size))
+        epochs, rows = np.divmod(places.ravel(), source.size)
+        distinct, starts = np.unique(epochs, return_index=True)
+        parts = zip(distinct.tolist(), np.split(rows, starts[1:]), strict=True)
+        taken = source.take(np.concatenate([order(epoch)[part] for epoch, part in parts]))
+        return jax.tree.map(
+            lambda x: _filled(x.reshape(len(steps), batch_size, *x.shape[1:]), room), taken
+        )
+
+    return draw
+
+
+def _filled(x: np.ndarray, room: int) -> np.ndarray:
+    if len(x) == room:
+        return x
+    whole = np.zeros((room, *x.shape[1:]), x.dtype)
+    whole[: len(x)] = x
+    return whole
+
+
+@contextlib.contextmanager
+def prefetched(make: Callable[[Any], Any], items: Iterable[Any]) -> Generator[Iterator[Any]]:
+    """`(item, make(item))` for each item, made a little ahead on another thread."""
+    pool = ThreadPoolExecutor(1, "entrenar-jax-prefetch")
+
+    def results() -> Iterator[Any]:
+        pending: collections.deque[Any] = collections.deque()
+        for item in items:
+            pending.append(pool.submit(lambda item=item: (item, make(item))))
+            if len(pending) > _AHEAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    try:
+        yield results()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,147 @@
+"""Checkpoints: a tree of arrays stored by orbax, with a manifest that vouches for each."""
+
+import contextlib
+import errno
+import hashlib
+import logging
+import re
+import shutil
+from collections.abc import Generator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from entrenar_jax import trees
+from entrenar_jax.errors import EntrenarError
+from entrenar_jax.files import sync
+from entrenar_jax.training import documents
+from entrenar_jax.training.documents import DamagedError
+from entrenar_jax.trees import PyTree
+
+_NAME = re.compile(r"(\d+)-step-\d+")
+_PARTIAL, _MANIFEST, _ARRAYS = "checkpoint.partial", "manifest.json", "arrays"
+
+
+def newest_first(folder: Path) -> list[Path]:
+    found = [(int(m[1]), path) for path in folder.iterdir() if (m := _NAME.fullmatch(path.name))]
+    return [path for _, path in sorted(found, reverse=True)]
+
+
+def save(folder: Path, step: int, tree: PyTree, notes: Mapping[str, Any]) -> Path:
+    """Adds a checkpoint to the folder, whole or not at all."""
+    serial = 1 + max((int(p.name.partition("-")[0]) for p in newest_first(folder)), default=0)
+    path, partial = folder / f"{serial:04}-step-{step}", folder / _PARTIAL
+    arrays = [(name, _on_host(leaf)) for name, leaf in trees.named_leaves(tree)]
+    listed = [{"name": name, "type": _type(x), "sha256": digest(x)} for name, x in arrays]
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir()
+        with _checkpointer() as orbax:
+            # orbax refuses an empty array.
+            stored = {str(i): x for i, (_, x) in enumerate(arrays) if x.size}
+            orbax.save((partial / _ARRAYS).resolve(), stored)
+        for file in partial.rglob("*"):
+            sync(file)
+        documents.write(partial / _MANIFEST, {**notes, "step": step, "arrays": listed})
+        partial.rename(path)
+        sync(folder)
+    except (OSError, ValueError) as error:  # orbax raises either.
+        is_full = getattr(error, "errno", None) == errno.ENOSPC or "No space left" in str(error)
+        reason = "the disk is full" if is_full else str(error)[:200]
+        raise EntrenarError(
+            f"Could not save a checkpoint in {folder}: {reason}. Earlier ones are intact. Make "
+            "room, and resume."
+        ) from None
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return path
+
+
+def restore(path: Path, like: PyTree) -> tuple[PyTree, dict[str, Any]]:
+    """The stored tree and notes. Raises `DamagedError` unless every byte is as it was saved."""
+    notes = documents.read(path / _MANIFEST)
+    leaves, treedef = jax.tree.flatten(like)
+    wanted = [(name, jax.eval_shape(_raw, leaf)) for name, leaf in trees.named_leaves(like)]
+    _require_same(path, notes["arrays"], [(name, _type(x)) for name, x in wanted])
+    try:
+        with _checkpointer() as orbax:
+            stored = orbax.restore((path / _ARRAYS).resolve())
+        arrays = [
+            np.asarray(stored[str(i)]) if x.size else np.zeros(x.shape, x.dtype)
+            for i, (_, x) in enumerate(wanted)
+        ]
+    except (MemoryError, PermissionError):
+        raise
+    except Exception:  # Damage surfaces from several layers of orbax, as errors of many kinds.
+        raise DamagedError(f"{path} is damaged") from None
+    for array, listed in zip(arrays, notes["arrays"], strict=True):
+        if (_type(array), digest(array)) != (listed["type"], listed["sha256"]):
+            raise DamagedError(f"{path} is damaged")
+    return treedef.unflatten(map(_like, arrays, leaves)), notes
+
+
+def remove_others(folder: Path, *kept: Path | None) -> None:
+    for path in set(newest_first(folder)) - set(kept):
+        # Renamed first, so that a crash leaves no half of a checkpoint under its name.
+        shutil.rmtree(path.rename(folder / _PARTIAL), ignore_errors=True)
+
+
+def digest(array: Any) -> str:
+    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).hexdigest()
+
+
+def _require_same(path: Path, listed: list[dict[str, str]], wanted: list[tuple[str, str]]) -> None:
+    """orbax alone would cast an array to the type that it is asked for."""
+    saved = [(item["name"], item["type"]) for item in listed]
+    if saved == wanted:
+        return
+    then, now = dict(saved), dict(wanted)
+    name = next((name for name in then | now if then.get(name) != now.get(name)), None)
+    difference = (
+        f"'{name}' is {then.get(name, 'absent')} there and {now.get(name, 'absent')} here"
+        if name
+        else "its arrays are in another order"
+    )
+    raise EntrenarError(
+        f"{path} does not fit this run: {difference}. Resume with the model, optimizer, averaging "
+        "and early stopping that it was saved with, or choose a new folder."
+    )
+
+
+def _type(x: Any) -> str:
+    return f"{x.dtype.name}{list(x.shape)}"
+
+
+def _is_key(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _raw(x: jax.Array) -> jax.Array:
+    return jax.random.key_data(x) if _is_key(x) else x
+
+
+def _on_host(x: jax.Array) -> np.ndarray:
+    return np.asarray(_raw(x))
+
+
+def _like(array: np.ndarray, leaf: jax.Array) -> jax.Array:
+    if _is_key(leaf):
+        return jax.random.wrap_key_data(jnp.array(array), impl=jax.random.key_impl(leaf))
+    return jnp.array(array)
+
+
+@contextlib.contextmanager
+def _checkpointer() -> Generator[Any]:
+    import orbax.checkpoint as ocp
+
+    # orbax logs tracebacks of the errors that it then raises, and advice meant for its callers.
+    log = logging.getLogger("absl")
+    disabled, log.disabled = log.disabled, True
+    try:
+        with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
+            yield checkpointer
+    finally:
+        log.disabled = disabled

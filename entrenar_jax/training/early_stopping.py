@@ -1,0 +1,44 @@
+"""Stopping once a metric no longer improves."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, final
+
+from entrenar_jax import checks
+from entrenar_jax.errors import EntrenarError
+
+
+@final
+@dataclasses.dataclass(frozen=True)
+class EarlyStopping:
+    """Ends `fit` after `patience` evaluations without improvement, and keeps the best weights.
+
+    Attributes:
+        metric: A key of what `evaluate` returns. A value that is not finite is no improvement.
+        mode: "min" if lower is better, "max" if higher is.
+        min_delta: An improvement must exceed this.
+    """
+
+    metric: str
+    _: dataclasses.KW_ONLY
+    mode: Literal["min", "max"]
+    patience: int = 3
+    min_delta: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.mode not in ("min", "max"):
+            raise EntrenarError(f"mode must be 'min' or 'max', got {self.mode!r}.")
+        checks.count("patience", self.patience, least=1)
+        checks.non_negative("min_delta", self.min_delta)
+
+
+def review(rule: EarlyStopping, history: Sequence[Mapping[str, Any]]) -> tuple[int | None, bool]:
+    """The best step so far, and whether to stop."""
+    sign = 1 if rule.mode == "max" else -1
+    best, best_step, waited = -float("inf"), None, 0
+    for row in history:
+        if rule.metric in row:
+            waited += 1
+            if row[rule.metric] is not None and sign * row[rule.metric] > best + rule.min_delta:
+                best, best_step, waited = sign * row[rule.metric], row["step"], 0
+    return best_step, waited >= rule.patience

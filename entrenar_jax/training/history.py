@@ -1,0 +1,56 @@
+"""When a run reports, and the rows that it reports."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from entrenar_jax.errors import EntrenarError
+
+_OWN_KEYS = ("step", "epsilon", "train_loss")
+
+
+@dataclasses.dataclass(frozen=True)
+class Timetable:
+    """The steps after which the loop comes back to the host."""
+
+    log_every: int
+    eval_every: int | None
+    checkpoint_every: int | None
+
+    def calls(self, start: int, end: int, room: int) -> Iterator[range]:
+        """The steps of each call to the device."""
+        periods = [every for every in dataclasses.astuple(self) if every]
+        while start < end:
+            stop = min(end, start + room, *((start // every + 1) * every for every in periods))
+            yield range(start, stop)
+            start = stop
+
+
+def is_due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0
+
+
+def scalars(metrics: Any) -> dict[str, float | None]:
+    """What a row keeps of an evaluation: its real scalars."""
+    if not isinstance(metrics, Mapping):
+        raise EntrenarError(
+            f"evaluate must return a dict, such as {{'accuracy': 0.9}}, got "
+            f"{type(metrics).__name__}."
+        )
+    if taken := [name for name in _OWN_KEYS if name in metrics]:
+        raise EntrenarError(f"The history has its own {taken[0]!r}. Rename it in evaluate.")
+    return {str(name): number(value) for name, value in metrics.items() if _is_scalar(value)}
+
+
+def number(value: Any) -> float | None:
+    """Strict JSON has no NaN or infinity."""
+    return float(value) if math.isfinite(value) else None
+
+
+def _is_scalar(value: Any) -> bool:
+    if isinstance(value, int | float):
+        return True
+    return getattr(value, "shape", None) == () and np.asarray(value).dtype.kind in "biufV"

@@ -1,0 +1,148 @@
+"""A run's folder of checkpoints, kept so that a crash never leaves epsilon under-counted.
+
+The ledger counts a step before anything from it is released. A checkpoint goes on under the saved
+key only if it would repeat the lost steps bit for bit, which releases nothing new. Otherwise the
+same noise would meet another gradient, so the key is replaced and the lost steps stay charged.
+"""
+
+import json
+import secrets
+import warnings
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from entrenar_jax.errors import EntrenarError, PrivacyWarning
+from entrenar_jax.privacy.config import DpSgdConfig
+from entrenar_jax.random import keys
+from entrenar_jax.sources import Source
+from entrenar_jax.training import checkpoints, documents
+from entrenar_jax.training.documents import DamagedError
+from entrenar_jax.training.replay import data_digest
+from entrenar_jax.trees import PyTree
+
+_LEDGER, _SECRET = "ledger.json", "secret.json"
+
+
+class Ledger:
+    """Its folder must be held for as long as it is used."""
+
+    def __init__(
+        self, folder: Path, privacy: DpSgdConfig | None, source: Source, steps: int, resume: bool
+    ) -> None:
+        """Refuses, with nothing written, a folder that this run may not go on in."""
+        self._folder, self._private = folder, privacy is not None
+        settings = {"num_examples": source.size, "steps": steps, "private": self._private}
+        if privacy is not None:
+            settings |= json.loads(privacy.to_json())
+            del settings["version"]
+        self._entries = {"settings": settings, "steps_charged": 0, "weak_key": False}
+        self._secret: dict[str, Any] | None = None
+        self._newest: Path | None = None
+        self._key_id: str | None = None
+        is_used = any((folder / name).exists() for name in (_LEDGER, _SECRET))
+        if is_used or checkpoints.newest_first(folder):
+            if not resume:
+                raise EntrenarError(
+                    f"{folder} already holds a run. Resume it, or choose a new folder."
+                )
+            self._read(settings)
+        self._data = data_digest(source)
+        if self._secret is not None and self._secret["data"] != self._data:
+            raise EntrenarError(
+                f"The run in {folder} was trained on other data, or on these rows in another "
+                "order. Resume with the same data, or choose a new folder."
+            )
+
+    def _read(self, settings: dict[str, Any]) -> None:
+        try:
+            entries = documents.read(self._folder / _LEDGER)
+        except DamagedError as error:
+            raise EntrenarError(
+                f"{error}, so the privacy that this run has spent is unknown, and it cannot go on. "
+                "Choose a new folder, and count the old run's budget as spent."
+            ) from None
+        for name, then in entries["settings"].items():
+            if settings.get(name) != then:
+                raise EntrenarError(
+                    f"The run in {self._folder} has {name} = {then}, and this one has "
+                    f"{settings.get(name)}. Its data, length and privacy settings are fixed. "
+                    "Resume with the same ones, or choose a new folder."
+                )
+        self._entries = {name: entries[name] for name in self._entries}
+        try:
+            self._secret = documents.read(self._folder / _SECRET)
+        except DamagedError:
+            self._secret = None
+
+    @property
+    def steps_charged(self) -> int:
+        return self._entries["steps_charged"]
+
+    @property
+    def had_weak_key(self) -> bool:
+        return self._entries["weak_key"]
+
+    def restore(self, like: PyTree) -> tuple[PyTree, dict[str, Any]] | None:
+        """The newest checkpoint that is intact."""
+        for path in checkpoints.newest_first(self._folder):
+            try:
+                restored = checkpoints.restore(path, like)
+            except DamagedError as error:
+                warnings.warn(f"{error}, and is passed over.", PrivacyWarning, stacklevel=5)
+            else:
+                self._newest, self._key_id = path, restored[1]["key_id"]
+                return restored
+        return None
+
+    def choose_key(
+        self, given: jax.Array, digest_of: Callable[[jax.Array], str | None]
+    ) -> tuple[jax.Array, bool]:
+        """The key to go on with, and whether it is new, so that no lost step will be replayed."""
+        secret, key = self._secret, given
+        if secret is not None and self._newest is not None:
+            key = keys.from_words(np.array(secret["key"], np.uint32), secret["key_kind"])
+            is_same = secret["key_id"] == self._key_id and secret["program"] is not None
+            if not self._private or (is_same and secret["program"] == digest_of(key)):
+                self._key_id = secret["key_id"]
+                return key, False
+        elif self._newest is not None:
+            warnings.warn(
+                f"{self._folder / _SECRET} is missing or damaged, so the data cannot be compared "
+                "with the earlier data. The run goes on under a new key.",
+                PrivacyWarning,
+                stacklevel=5,
+            )
+        if self.steps_charged:
+            key = keys.secure_key()
+        self._key_id = secrets.token_hex(16)
+        self._entries["weak_key"] |= not keys.is_secure(key)
+        documents.write(self._folder / _LEDGER, self._entries)
+        secret = {
+            "key": np.asarray(jax.random.key_data(key)).tolist(),
+            "key_kind": keys.kind_of(key),
+            "key_id": self._key_id,
+            "data": self._data,
+            "program": digest_of(key) if self._private else None,
+        }
+        documents.write(self._folder / _SECRET, secret, owner_only=True)
+        return key, True
+
+    def charge(self, steps: int) -> None:
+        """To be called before anything that depends on this many steps leaves the loop."""
+        if self._private and steps > self.steps_charged:
+            documents.write(self._folder / _LEDGER, self._entries | {"steps_charged": steps})
+            self._entries["steps_charged"] = steps
+
+    def save(self, step: int, tree: PyTree, notes: Mapping[str, Any]) -> None:
+        """Adds a checkpoint, and keeps the one before it."""
+        notes = {**notes, "key_id": self._key_id, "ledger": self._entries}
+        before, self._newest = self._newest, checkpoints.save(self._folder, step, tree, notes)
+        checkpoints.remove_others(self._folder, before, self._newest)
+
+    def forget_key(self) -> None:
+        for name in (_SECRET, f"{_SECRET}.partial"):
+            (self._folder / name).unlink(missing_ok=True)

@@ -1,0 +1,259 @@
+"""The one training loop."""
+
+import dataclasses
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from entrenar_jax import trees
+from entrenar_jax.errors import EntrenarError, PrivacyWarning
+from entrenar_jax.privacy.config import DpSgdConfig
+from entrenar_jax.privacy.record import CAVEATS
+from entrenar_jax.random import keys
+from entrenar_jax.training import early_stopping, history, snapshot
+from entrenar_jax.training.batches import Sampler, prefetched
+from entrenar_jax.training.early_stopping import EarlyStopping
+from entrenar_jax.training.history import Timetable, is_due
+from entrenar_jax.training.ledger import Ledger
+from entrenar_jax.training.progress import passes_a_tenth, show_progress
+from entrenar_jax.training.replay import program_digest
+from entrenar_jax.training.result import FitResult
+from entrenar_jax.training.signals import Interruptions
+from entrenar_jax.training.snapshot import Model
+from entrenar_jax.training.state import Flag, TrainState, charged_for, with_flags
+from entrenar_jax.training.stepper import Carry, make_advance, steps_per_call
+from entrenar_jax.trees import Frozen
+
+# Unless told when, a run saves after a minute, or longer where that keeps saving to a small share.
+_SAVE_SECONDS, _SAVE_SHARE = 60, 0.03
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    """What `fit` was asked to do."""
+
+    train_step: Callable[..., Any]
+    sampler: Callable[[jax.Array], Sampler]
+    privacy: DpSgdConfig | None
+    steps: int
+    frozen: Frozen
+    average_decay: float | None
+    timetable: Timetable
+    evaluate: Callable[..., Mapping[str, Any]] | None
+    early_stopping: EarlyStopping | None
+    callbacks: tuple[Callable[[FitResult], Any], ...]
+
+
+@jax.jit
+def _copy(tree: Any) -> Any:
+    """A step reuses its state's memory, so nothing that goes in or comes out may share it."""
+    return jax.tree.map(jnp.copy, tree)
+
+
+class Run:
+    def __init__(self, job: Job, state: TrainState, key: jax.Array) -> None:
+        self._job, self._key = job, key
+        self._trainable = trees.trainable_flags(state._params, job.frozen)
+        average = None
+        if job.average_decay is not None:
+            weights = snapshot.model_of(state, self._trainable).weights
+            average = [x.astype(trees.at_least_float32(x.dtype)) for x in weights]
+        self._carry = _copy(Carry(state, average, np.float32(0)))
+        self._best = _copy(self._model()) if job.early_stopping else None
+        self._history: list[dict[str, Any]] = []
+        self._status = "running"
+        self._metrics: Mapping[str, Any] | None = None
+        self._ledger: Ledger | None = None
+        self._frozen: dict[str, str] = {}
+        self._next_save = time.monotonic() + _SAVE_SECONDS
+        first = jax.tree.map(lambda x: x[0], job.sampler(key)([0], 1))
+        self._room = steps_per_call(job.train_step, state, first, key)
+        self._advance = make_advance(job.train_step, self._trainable, job.average_decay)
+
+    def open(self, ledger: Ledger) -> None:
+        """Takes up what the ledger's folder holds, and saves there from now on."""
+        self._ledger, self._frozen = ledger, snapshot.frozen_digests(self._state, self._trainable)
+        if restored := ledger.restore(snapshot.pack(self._carry, self._best, self._trainable)):
+            tree, notes = restored
+            snapshot.require_same_frozen(notes["frozen"], self._frozen)
+            self._carry, self._best = snapshot.unpack(tree, self._carry, self._trainable)
+            self._history, self._status = notes["history"], notes["status"]
+        if self._status != "running":
+            return
+        self._key, is_new = ledger.choose_key(self._key, self._program_digest)
+        if not is_new:
+            return
+        if (lost := ledger.steps_charged - self._steps_charged()) > 0:
+            warnings.warn(
+                f"{lost} steps were lost, and cannot be replayed exactly with these settings, "
+                "versions and devices. The run goes on under a new key, and epsilon counts them.",
+                PrivacyWarning,
+                stacklevel=3,
+            )
+            state = charged_for(self._state, ledger.steps_charged, Flag.LOST_STEPS)
+            self._set(with_flags(state, int(Flag.WEAK_KEY) * ledger.had_weak_key))
+        self._save()
+
+    def finish(self, progress: bool) -> FitResult:
+        """Takes the steps that are left."""
+        if self._status == "running":
+            if self._job.privacy and not keys.is_secure(self._key):
+                warnings.warn(CAVEATS["weak_key"], PrivacyWarning, stacklevel=3)
+            with Interruptions(wanted=self._ledger is not None) as interruptions:
+                self._train(progress, interruptions)
+                self._save()
+        if self._ledger:
+            self._ledger.forget_key()
+        best_step, _ = self._review()
+        model = self._model() if self._best is None or best_step is None else self._best
+        if self._metrics is None or model is self._best:
+            self._metrics = self._evaluate(model)
+        return self._result(self._state, model, self._metrics)
+
+    def _train(self, progress: bool, interruptions: Interruptions) -> None:
+        job, start = self._job, int(self._state.step)
+        end = job.steps
+        if job.privacy and job.privacy.strict_budget:
+            end = min(end, job.privacy.steps_allowed() - int(self._state._extra_steps))
+        draw, waited = job.sampler(self._key), None
+        calls = job.timetable.calls(start, end, self._room)
+        with (
+            show_progress(start, end, job.privacy, progress) as show,
+            prefetched(lambda steps: draw(steps, self._room), calls) as supply,
+        ):
+            if start >= end:
+                show(start, self._report(start, end))
+            for steps, batches in supply:
+                step, count = steps.stop, np.int32(len(steps))
+                self._carry, token = self._advance(self._carry, batches, count, self._key)
+                # One call runs while the next is made ready, and no more pile up.
+                jax.block_until_ready(waited)
+                waited, table = token, job.timetable
+                is_row = is_due(step, table.log_every) or is_due(step, table.eval_every)
+                show(step, self._report(step, end) if is_row or step == end else None)
+                if self._status != "running":
+                    return
+                is_late = table.checkpoint_every is None and time.monotonic() > self._next_save
+                is_stopping = interruptions.pending is not None
+                if is_stopping or is_late or is_due(step, table.checkpoint_every):
+                    self._save()
+                if is_stopping:
+                    interruptions.deliver()
+
+    def _report(self, step: int, end: int) -> dict[str, Any]:
+        """Adds a row to the history, tells the callbacks, and decides whether the run is over."""
+        job = self._job
+        row: dict[str, Any] = {"step": step}
+        if self._ledger:
+            self._ledger.charge(self._steps_charged())
+        if self._history and self._history[-1]["step"] == step:
+            row = dict(self._history.pop())
+        before = self._history[-1]["step"] if self._history else 0
+        if job.privacy is None and step > before and "train_loss" not in row:
+            row["train_loss"] = history.number(float(self._carry.loss_sum) / (step - before))
+            self._carry = self._carry._replace(loss_sum=jnp.float32(0))
+        self._history.append(row)
+        self._metrics = None
+        if step >= end:
+            self._status = "finished"
+            self._set(with_flags(self._state, int(Flag.BUDGET_SPENT) * (end < job.steps)))
+        if job.evaluate and (self._status != "running" or is_due(step, job.timetable.eval_every)):
+            self._add_evaluation(row)
+        if self._status == "running" and self._review()[1]:
+            self._stop(end)
+        # Each figure costs a call to the accountant.
+        if job.privacy and (self._status != "running" or passes_a_tenth(before, step, end)):
+            row["epsilon"] = history.number(job.privacy.epsilon_spent(self._steps_charged()))
+        if self._call_back() and self._status == "running":
+            self._stop(end)
+            return self._report(step, end)
+        return row
+
+    def _add_evaluation(self, row: dict[str, Any]) -> None:
+        job = self._job
+        if job.privacy:
+            self._set(with_flags(self._state, int(Flag.EVALUATION_NOT_COVERED)))
+        model = _copy(self._model())
+        self._metrics = self._evaluate(model)
+        row |= history.scalars(self._metrics)
+        if job.early_stopping and job.early_stopping.metric not in row:
+            raise EntrenarError(
+                f"early_stopping watches {job.early_stopping.metric!r}, but evaluate gives these "
+                f"numbers: {', '.join(history.scalars(self._metrics)) or 'none'}."
+            )
+        if self._review()[0] == row["step"]:
+            self._best = model
+
+    def _call_back(self) -> bool:
+        if not self._job.callbacks:
+            return False
+        state, model = _copy((self._state, self._model()))
+        result = self._result(state, model, self._metrics or {})
+        answers = [callback(result) for callback in self._job.callbacks]
+        return any(answer is True or answer is np.True_ for answer in answers)
+
+    def _stop(self, end: int) -> None:
+        """The step at which a run stops depends on the data, so only its limit bounds epsilon."""
+        self._status = "stopped_early"
+        if self._job.privacy:
+            limit = end + int(self._state._extra_steps)
+            self._set(charged_for(self._state, limit, Flag.STOPPED_EARLY))
+
+    def _save(self) -> None:
+        if self._ledger is None:
+            return
+        step, started = int(self._state.step), time.monotonic()
+        self._ledger.charge(step + int(self._state._extra_steps))
+        notes = {"status": self._status, "history": self._history, "frozen": self._frozen}
+        self._ledger.save(step, snapshot.pack(self._carry, self._best, self._trainable), notes)
+        now = time.monotonic()
+        self._next_save = now + max(_SAVE_SECONDS, (now - started) / _SAVE_SHARE)
+
+    def _program_digest(self, key: jax.Array) -> str | None:
+        batches = self._job.sampler(key)([0], self._room)
+        return program_digest(self._advance.lower(self._carry, batches, np.int32(1), key))
+
+    @property
+    def _state(self) -> TrainState:
+        return self._carry.state
+
+    def _set(self, state: TrainState) -> None:
+        self._carry = self._carry._replace(state=state)
+
+    def _steps_charged(self) -> int:
+        return int(self._state.step) + int(self._state._extra_steps)
+
+    def _model(self) -> Model:
+        model = snapshot.model_of(self._state, self._trainable)
+        if self._carry.average is None:
+            return model
+        pairs = zip(self._carry.average, model.weights, strict=True)
+        return model._replace(weights=[average.astype(x.dtype) for average, x in pairs])
+
+    def _evaluate(self, model: Model) -> Mapping[str, Any]:
+        if self._job.evaluate is None:
+            return {}
+        params = snapshot.params_of(model, self._state, self._trainable)
+        if model.model_state is None:
+            return self._job.evaluate(params)
+        return self._job.evaluate(params, model.model_state)
+
+    def _review(self) -> tuple[int | None, bool]:
+        rule = self._job.early_stopping
+        return early_stopping.review(rule, self._history) if rule else (None, False)
+
+    def _result(self, state: TrainState, model: Model, metrics: Mapping[str, Any]) -> FitResult:
+        return FitResult(
+            params=snapshot.params_of(model, state, self._trainable),
+            model_state=model.model_state,
+            state=state,
+            metrics=metrics,
+            history=tuple(self._history),
+            stopped_early=self._status == "stopped_early",
+            best_step=self._review()[0],
+        )

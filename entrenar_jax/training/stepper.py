@@ -1,0 +1,65 @@
+"""Takes several small steps in one call, so that the host is not what they wait for."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from entrenar_jax import trees
+from entrenar_jax.per_example.loops import is_slow_in_a_loop
+from entrenar_jax.training.state import TrainState
+from entrenar_jax.trees import PyTree
+
+# Limits on one call: its steps, its batches' bytes, and parameters × examples × steps. The last
+# keeps a call to a fraction of a second, since Ctrl-C waits for it.
+_MOST_STEPS, _MOST_BYTES, _MOST_WORK = 256, 8 << 20, 10**9
+
+
+class Carry(NamedTuple):
+    """What the loop keeps on the device."""
+
+    state: TrainState
+    average: list[jax.Array] | None
+    """The moving average of the trained weights."""
+    loss_sum: jax.Array
+    """Since the last row of the history. It stays 0 in a private run."""
+
+
+def steps_per_call(train_step: Any, state: TrainState, batch: PyTree, key: jax.Array) -> int:
+    """It follows from shapes alone, so that a resumed run compiles the same program."""
+    arrays = jax.tree.leaves(batch)
+    weights = sum(x.size for x in jax.tree.leaves(state._params))
+    by_bytes = _MOST_BYTES // max(1, sum(x.nbytes for x in arrays))
+    room = min(_MOST_STEPS, by_bytes, _MOST_WORK // max(1, weights * len(arrays[0])))
+    return 1 if room < 4 or is_slow_in_a_loop(train_step, state, batch, key) else room
+
+
+def make_advance(
+    train_step: Callable[..., Any], trainable: list[bool], average_decay: float | None
+) -> Any:
+    """`advance(carry, batches, count, key)` takes a step on each of the first `count` batches.
+
+    It reuses the carry's memory. Its second result is small, and is there to be waited for.
+    """
+
+    def one(carry: Carry, batch: PyTree, key: jax.Array) -> Carry:
+        state, metrics = train_step(carry.state, batch, key)
+        average = carry.average
+        if average is not None and average_decay is not None:
+            # As in Adam, the weights of the steps so far are scaled to sum to one.
+            rate = jnp.log1p(average_decay - 1)
+            share = jnp.where(state.step == 1, 1, jnp.expm1(rate) / jnp.expm1(rate * state.step))
+            new = trees.select(jax.tree.leaves(state._params), trainable)
+            average = [a + share * (x - a) for a, x in zip(average, new, strict=True)]
+        return Carry(state, average, carry.loss_sum + jnp.float32(metrics.get("loss", 0)))
+
+    def advance(carry: Carry, batches: PyTree, count: jax.Array, key: jax.Array) -> Any:
+        def step(index: Any, carry: Carry) -> Carry:
+            return one(carry, jax.tree.map(lambda x: x[index], batches), key)
+
+        alone = len(jax.tree.leaves(batches)[0]) == 1
+        carry = step(0, carry) if alone else jax.lax.fori_loop(0, count, step, carry)
+        return carry, -carry.state.step
+
+    return jax.jit(advance, donate_argnums=0)
