@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import signal
 import sys
 import warnings
 from importlib import metadata
@@ -10,17 +11,21 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from entrenar_jax.cli.accounting import calibrate, epsilon
-from entrenar_jax.cli.train import train
+from entrenar_jax.cli.init import init
+from entrenar_jax.cli.predict import evaluate, predict
+from entrenar_jax.cli.printing import note
+from entrenar_jax.cli.signals import Stopped, stopping_on_sigterm
+from entrenar_jax.cli.train import train, validate
 from entrenar_jax.errors import EntrenarError, PrivacyWarning
 
-_INTERRUPTED = 130
-_SPELLINGS = {"ε": "epsilon", "δ": "delta", "σ": "sigma", "≤": "<=", "≥": ">="}
+_SIGNALLED = 128
+_INTERRUPTED = _SIGNALLED + signal.SIGINT
+_SPELLINGS = {"ε": "epsilon", "δ": "delta", "σ": "sigma", "≤": "<=", "≥": ">=", "²": "2"}
 
 # No pretty exceptions: they can show local variables, and so keys and training rows.
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(train)
-app.command()(epsilon)
-app.command()(calibrate)
+for command in (init, validate, train, predict, evaluate, epsilon, calibrate):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -42,7 +47,7 @@ def _options(
 def main() -> None:
     """Run the command line. Bad input ends in one line on stderr, not a traceback."""
     _tolerate_any_terminal()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), stopping_on_sigterm():
         _print_privacy_warnings_plainly()
         try:
             app(prog_name="entrenar-jax")
@@ -51,6 +56,13 @@ def main() -> None:
         except OSError as error:
             where = f"{error.filename}: " if error.filename else ""
             _exit(f"Error: {where}{error.strerror or error}", 1)
+        except (MemoryError, RuntimeError) as error:
+            # JAX's error has no class of its own, and importing JAX to ask would be slow.
+            if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            _exit("Error: Out of memory. Lower training.chunk_size, or use a smaller model.", 1)
+        except Stopped as stop:
+            _exit(str(stop), _SIGNALLED + stop.number)
         except KeyboardInterrupt:
             _exit("Interrupted.", _INTERRUPTED)
         except SystemExit as stop:
@@ -61,13 +73,8 @@ def main() -> None:
 
 
 def _exit(message: str, status: int) -> NoReturn:
-    _print_line(message)
+    note(message)
     sys.exit(status)
-
-
-def _print_line(message: str) -> None:
-    # Messages quote users' text, which may hold line breaks or terminal escapes.
-    print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in message), file=sys.stderr)
 
 
 def _print_privacy_warnings_plainly() -> None:
@@ -75,7 +82,7 @@ def _print_privacy_warnings_plainly() -> None:
 
     def show(message: Warning | str, category: type[Warning], *rest: Any, **options: Any) -> None:
         if issubclass(category, PrivacyWarning):
-            _print_line(f"Warning: {message}")
+            note(f"Warning: {message}")
         else:
             show_other(message, category, *rest, **options)
 

@@ -1,21 +1,34 @@
-"""`entrenar-jax train`."""
+"""`entrenar-jax train` and `entrenar-jax validate`.
 
+Imports wait until they are needed, so that --help and a config's errors come at once.
+"""
+
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from entrenar_jax.cli.printing import describe_metrics, describe_privacy, note, printable
+from entrenar_jax.cli.signals import advising
 from entrenar_jax.errors import EntrenarError
 
 if TYPE_CHECKING:
     from entrenar_jax.experiment.plan import Plan
-    from entrenar_jax.training.loop import FitResult
+    from entrenar_jax.experiment.schema.config import Config
+    from entrenar_jax.training.result import FitResult
+
+_ConfigPath = Annotated[
+    Path, typer.Argument(metavar="CONFIG", help="A YAML config, such as configs/adult.yaml.")
+]
+_Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a key: privacy.epsilon=2."),
+]
 
 
 def train(
-    config_path: Annotated[
-        Path, typer.Argument(metavar="CONFIG", help="A YAML config, such as configs/adult.yaml.")
-    ],
+    config_path: _ConfigPath,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="Where to write the run. By default, a new one in runs/."),
@@ -24,42 +37,85 @@ def train(
         int | None,
         typer.Option(metavar="N", help="Make the run repeatable. A seeded run is not secure."),
     ] = None,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Override a key: privacy.epsilon=2."),
-    ] = None,
+    overrides: _Overrides = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue the run in --out, or start it if it is new.")
+    ] = False,
 ) -> None:
-    """Train a model from a config, and report its accuracy and the privacy spent."""
+    """Train a model from a config, and report its metrics and the privacy spent."""
     # jax.random.key would silently keep the low 32 bits. The message leaves the secret out.
     if seed is not None and not 0 <= seed < 2**32:
         raise EntrenarError(f"--seed must be from 0 to {2**32 - 1}. Omit it for a secure run.")
+    if resume and out is None:
+        raise EntrenarError("--resume needs --out, the folder of the run to continue.")
 
-    # Imports wait until they are needed, so that --help and a config's errors come at once.
-    from entrenar_jax.experiment.config import load_config, shipped_config
-    from entrenar_jax.experiment.folder import claim_folder
+    from entrenar_jax.experiment.folder import SUMMARY, check_folder, claim_folder
 
-    if shipped := shipped_config(config_path):
-        _note(f"{config_path} is not in this folder. Using the copy that ships with entrenar-jax.")
-    config = load_config(shipped or config_path, overrides or ())
-    with claim_folder(out, config_path.stem) as folder:
-        from entrenar_jax.experiment.examples import load_examples
+    def how_to_resume(folder: Path | None) -> str:
+        if folder is None:
+            return ""
+        sets = (word for override in overrides or () for word in ("--set", override))
+        words = ["entrenar-jax", "train", str(config_path), "--out", str(folder), *sets, "--resume"]
+        same_seed = "" if seed is None else " with the same --seed added"
+        return f"To resume, run this{same_seed}: {shlex.join(words)}"
+
+    config, base = _load(config_path, overrides)
+    if out is not None and check_folder(out, config, resume=resume):
+        print(printable(f"The run has already finished, so nothing changed. See {out / SUMMARY}"))
+        return
+    with advising(how_to_resume(out)):
         from entrenar_jax.experiment.outputs import write_outputs
-        from entrenar_jax.experiment.plan import make_plan
-        from entrenar_jax.experiment.run import run
+        from entrenar_jax.experiment.run import prepare_experiment, run
 
-        train_examples, test_examples = load_examples(config.data)
-        plan = make_plan(config, len(train_examples.label))
-        _note(_describe_plan(plan))
-        if seed is not None:
-            _note("With --seed the run repeats exactly, and is not secure.")
-        result = run(config, plan, train_examples, test_examples, seed)
-        write_outputs(folder, config, plan, result)
-    print(f"Wrote the weights and the summary to {folder}")
-    _print_result(plan, result)
+        experiment = prepare_experiment(config, base, seed)
+    with (
+        claim_folder(out, config_path.stem, config, resume=resume) as folder,
+        advising(how_to_resume(folder)),
+    ):
+        note(_describe_plan(experiment.plan))
+        if seed is not None and not resume:
+            note("With --seed the run repeats exactly, and is not secure.")
+        result, privacy = run(experiment, folder, resume=resume)
+        write_outputs(folder, config_path.stem, experiment, result, privacy)
+    print(printable(f"Wrote the model, the report and the summary to {folder}"))
+    _print_result(result)
+    print(*describe_privacy("Privacy spent", privacy), sep="\n")
 
 
-def _note(message: str) -> None:
-    typer.echo(message, err=True)
+def validate(config_path: _ConfigPath, overrides: _Overrides = None) -> None:
+    """Check a config, its data, model and optimizer, and show the plan. Nothing is trained."""
+    config, base = _load(config_path, overrides)
+
+    from entrenar_jax.experiment.run import planned_record, prepare_experiment
+
+    experiment = prepare_experiment(config, base, None)
+    plan, held_out = experiment.plan, experiment.held_out
+    lines = {
+        "training examples": f"{plan.num_examples:,}",
+        "held-out examples": f"{len(held_out.label):,}" if held_out else "none",
+        "model": f"{config.model.name}, {experiment.predictor.num_parameters:,} parameters",
+        "optimizer": config.optimizer.name,
+        "steps": f"{plan.steps:,} ({plan.steps * plan.batch_size / plan.num_examples:,.3g} epochs)",
+        "evaluation": f"every {plan.eval_every:,} steps" if plan.eval_every else "none",
+        "batch size": f"{plan.batch_size:,}{' (expected)' if plan.privacy else ''}",
+    }
+    if plan.privacy:
+        lines["sample rate"] = f"{plan.privacy.sample_rate:g}"
+        lines["noise multiplier"] = f"{plan.privacy.noise_multiplier:g}"
+        lines["clip norm"] = f"{plan.privacy.max_grad_norm:g}"
+    print(printable(f"{config_path} is valid."))
+    for name, value in lines.items():
+        print(printable(f"  {name:<19}{value}"))
+    print(*describe_privacy("Privacy to be spent", planned_record(experiment)), sep="\n")
+
+
+def _load(path: Path, overrides: list[str] | None) -> tuple["Config", Path]:
+    """The config, and the folder that its relative paths start from."""
+    from entrenar_jax.experiment.config import load_config, shipped_config
+
+    if shipped := shipped_config(path):
+        note(f"{path} is not in this folder. Using the copy that ships with entrenar-jax.")
+    return load_config(shipped or path, overrides or ()), Path() if shipped else path.parent
 
 
 def _describe_plan(plan: "Plan") -> str:
@@ -72,18 +128,12 @@ def _describe_plan(plan: "Plan") -> str:
     )
 
 
-def _print_result(plan: "Plan", result: "FitResult") -> None:
-    from entrenar_jax.privacy.search import round_up
-
-    metrics, record = result.metrics, result.privacy
-    auc = f" (AUC {metrics['auc']:.4f})" if "auc" in metrics else ""
-    print(f"Test accuracy: {metrics['accuracy']:.2%}{auc}")
-    if plan.privacy is None:
-        print("Privacy spent: ε = inf (no guarantee)")
+def _print_result(result: "FitResult") -> None:
+    if result.stopped_early:
+        print(f"Stopped early, at step {int(result.state.step):,}.")
+    if result.best_step is not None:
+        print(f"The model is that of the best step, {result.best_step:,}.")
+    if result.metrics:
+        print(f"Test {describe_metrics(result.metrics)}")
     else:
-        print(
-            f"Privacy spent: ε = {round_up(record.epsilon):g}, δ = {record.delta} "
-            f"over {record.steps:,} steps"
-        )
-    for caveat in record.caveats:
-        print(f"  - {caveat['message']}")
+        print("No examples were held out, so nothing was evaluated.")

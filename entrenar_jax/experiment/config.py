@@ -25,6 +25,7 @@ _RULES = {
     "greater_than_equal": "must be at least {ge:g}",
     "int_type": "must be a whole number",
     "less_than": "must be below {lt:.10g}",
+    "less_than_equal": "must be at most {le:.10g}",
     "list_type": "must be a list in [brackets]",
     "literal_error": "must be {expected}",
     "model_type": "must hold keys",
@@ -86,16 +87,18 @@ def _describe(error: Any, document: Document) -> str:
 
 
 def _keys_at(path: KeyPath) -> Iterable[str]:
-    section: Any = Config
+    sections: list[type[Section]] = [Config]
     for key in path:
-        # A key that is no field is a name that the user chose, such as a column's.
-        if isinstance(section, type) and issubclass(section, Section):
-            section = section.model_fields[str(key)].annotation
-        else:
-            section = get_args(section)[-1]
-        if type(None) in get_args(section):
-            section = get_args(section)[0]
-    return section.model_fields
+        # A key that is no field is an index, or a name that the user chose, such as a column's.
+        kinds = [s.model_fields[key].annotation for s in sections if key in s.model_fields]
+        sections = [inner for kind in kinds for inner in _sections_in(kind)] or sections
+    return dict.fromkeys(key for section in sections for key in section.model_fields)
+
+
+def _sections_in(annotation: Any) -> list[type[Section]]:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return [annotation]
+    return [section for inner in get_args(annotation) for section in _sections_in(inner)]
 
 
 def _shown(value: Any) -> str:

@@ -78,6 +78,13 @@ def read_document(path: Path) -> Document:
     return Document(str(path), values, places)
 
 
+def as_yaml(values: dict[str, Any]) -> str:
+    """Text that `read_document` reads as `values`."""
+    return yaml.dump(
+        values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None
+    )
+
+
 def dotted(path: KeyPath) -> str:
     """A path as it is written in messages: `model.hidden_sizes[0]`."""
     return "".join(f"[{k}]" if isinstance(k, int) else f".{k}" for k in path).removeprefix(".")
@@ -93,17 +100,37 @@ def _encoding(raw: bytes) -> str:
     return {(False, True): "utf-16-le", (True, False): "utf-16-be"}.get(zeros, "utf-8-sig")
 
 
+class _Padded(int):
+    """A number such as 007. Where text is wanted it is a code, and keeps its zeros."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
 def _plain_value(text: str) -> Any:
     word = text.lower()
     if word in _WORDS:
         return _WORDS[word]
     if _INTEGER.fullmatch(word):
-        return int(word)
+        return _Padded(word) if re.fullmatch("0[0-9]+", word) else int(word)
     if _FLOAT.fullmatch(word):
         return float(word)
     if _NOT_FINITE.fullmatch(word):
         return float(word.replace(".", ""))
     return text
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        # PyYAML would leave the text 1e5 bare.
+        style = None if _plain_value(text) == text and text.isprintable() else '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 class _Reader:

@@ -1,49 +1,103 @@
-"""A run's folder: claimed before training, so that no run is lost or overwritten after it."""
+"""A run's folder: one process at a time, and no run overwritten or continued as another."""
 
 import itertools
+import json
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from entrenar_jax.errors import EntrenarError
+from entrenar_jax.experiment.schema.config import Config
+from entrenar_jax.files import LOCK, held, write_whole
+from entrenar_jax.privacy import strict_json
 
 SUMMARY = "summary.json"
 WEIGHTS = "model.safetensors"
-_CLAIM = "run.lock"
+REPORT = "report.html"
+HISTORY = "metrics.jsonl"
+CHECKPOINTS = "checkpoints"
+TENSORBOARD = "tensorboard"
+_START = "run.json"
+_VERSION = 1
+
+_FREE = {
+    "data.reviewed",
+    "training.checkpoint_every",
+    "training.chunk_size",
+    "training.log_every",
+    "training.tensorboard",
+}
+# Files may move during a run, because the loop compares the examples themselves.
+_PATHS = {"data.train", "data.train_labels", "data.test", "data.test_labels"}
+
+
+def check_folder(folder: Path, config: Config, *, resume: bool) -> bool:
+    """Refuses a folder that this run may not write to, or says whether it has finished there."""
+    if (folder / LOCK).exists() and not (folder / SUMMARY).exists():
+        with held(folder):
+            pass
+    return _is_finished(folder, config, resume)
 
 
 @contextmanager
-def claim_folder(out: Path | None, name: str) -> Generator[Path]:
-    """Hold `out`, or a fresh `runs/NAME-TIME`. A folder made here and left empty is removed."""
-    with ExitStack() as cleanup:
+def claim_folder(out: Path | None, name: str, config: Config, *, resume: bool) -> Generator[Path]:
+    """Holds `out`, or a fresh `runs/NAME-TIME`, and records the config that its run began with."""
+    with ExitStack() as stack:
         try:
-            folder, made = (_fresh(name), True) if out is None else (out, not out.exists())
+            folder = out or _fresh(name)
             folder.mkdir(parents=True, exist_ok=True)
-            if made:
-                cleanup.callback(_remove_if_empty, folder)
-            _lock(folder)
+            stack.enter_context(held(folder))
         except OSError as error:
             reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
             raise EntrenarError(
                 f"Cannot write to {out or 'runs'}: {reason}. Choose another --out."
             ) from None
-        cleanup.callback((folder / _CLAIM).unlink, missing_ok=True)
-        # After locking, or another run could finish between the look and the lock.
-        for file in (SUMMARY, WEIGHTS):
-            if (folder / file).exists():
-                raise EntrenarError(f"{folder} already holds a run ({file}). Choose another --out.")
+        # Again, as another run may have come and gone since the first look.
+        if _is_finished(folder, config, resume):
+            raise EntrenarError(f"Another process has just finished the run in {folder}.")
+        if not (folder / _START).exists():
+            start = {"version": _VERSION, "config": config.model_dump(mode="json")}
+            write_whole(folder / _START, json.dumps(start, indent=2).encode())
         yield folder
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """Write a file that is either complete or absent."""
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def _is_finished(folder: Path, config: Config, resume: bool) -> bool:
+    names = (SUMMARY, _START, WEIGHTS, REPORT, HISTORY, CHECKPOINTS, TENSORBOARD)
+    found = [name for name in names if (folder / name).exists()]
+    if not found:
+        return False
+    finished, ours = SUMMARY in found, _START in found
+    if not (resume and ours):
+        advice = ", or add --resume to continue it" if ours and not finished else ""
+        reason = f" but no {_START} to resume it from" if resume else ""
+        raise EntrenarError(
+            f"{folder} already holds a run ({found[0]}){reason}. Choose another --out{advice}."
+        )
+    what = str(folder / _START)
+    start = strict_json.load((folder / _START).read_bytes(), what, _VERSION)
+    began = strict_json.fields(start, what, ("version", "config"))["config"]
+    for key, old, new in _differences(began, config.model_dump(mode="json")):
+        if key not in _FREE and (finished or key not in _PATHS):
+            raise EntrenarError(
+                f"Cannot resume {folder}: it began with {key} = {_shown(old)}, and now has "
+                f"{_shown(new)}. Restore that setting, or choose another --out for a new run."
+            )
+    return finished
+
+
+def _differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _differences(old.get(key), new.get(key), (*path, key))
+    elif old != new:
+        yield ".".join(path), old, new
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 80 else f"{text[:77]}..."
 
 
 def _fresh(name: str) -> Path:
@@ -56,18 +110,3 @@ def _fresh(name: str) -> Path:
             break
         folder = Path("runs", f"{stem}-{attempt}")
     return folder
-
-
-def _lock(folder: Path) -> None:
-    try:
-        (folder / _CLAIM).touch(exist_ok=False)
-    except FileExistsError:
-        raise EntrenarError(
-            f"Another run is using {folder}. Choose another --out or, if that run was killed, "
-            f"delete {folder / _CLAIM}."
-        ) from None
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()

@@ -1,19 +1,58 @@
-"""How well a classifier does on labelled examples."""
+"""How well a model does on labelled examples."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
 import numpy as np
+from scipy.special import logsumexp
 
 
-def classification_metrics(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-    """`accuracy` and, where there are two classes and both occur, `auc`."""
-    metrics = {"accuracy": float(np.mean(logits.argmax(axis=-1) == labels))}
-    if logits.shape[-1] == 2 and 0 < labels.sum() < len(labels):
-        metrics["auc"] = _auc(logits[:, 1].astype(np.float64) - logits[:, 0], labels == 1)
+class Metric(NamedTuple):
+    """A metric's name in prose, its format, and whether its "min" or its "max" is best."""
+
+    title: str
+    format: str
+    mode: Literal["min", "max"]
+
+
+METRICS = {
+    "accuracy": Metric("accuracy", ".2%", "max"),
+    "auc": Metric("AUC", ".4f", "max"),
+    "rmse": Metric("RMSE", ",.6g", "min"),
+    "mae": Metric("MAE", ",.6g", "min"),
+    "r2": Metric("R²", ".4f", "max"),
+    "loss": Metric("loss", ".4g", "min"),
+}
+
+
+def classification_metrics(chunks: Iterable[tuple[np.ndarray, np.ndarray]]) -> dict[str, float]:
+    """From chunks of logits and labels. `auc` needs two classes, and both must occur."""
+    losses, hits, scores, positives = [], [], [], []
+    for logits, labels in chunks:
+        logits = logits.astype(np.float64)
+        losses.append(logsumexp(logits, axis=1) - logits[np.arange(len(labels)), labels])
+        hits.append(logits.argmax(axis=1) == labels)
+        if logits.shape[1] == 2:
+            scores.append(logits[:, 1] - logits[:, 0])
+            positives.append(labels == 1)
+    metrics = {"accuracy": float(np.concatenate(hits).mean())}
+    if scores and 0 < (positive := np.concatenate(positives)).sum() < len(positive):
+        metrics["auc"] = _auc(np.concatenate(scores), positive)
+    return metrics | {"loss": float(np.concatenate(losses).mean())}
+
+
+def regression_metrics(predictions: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    """`rmse`, `mae` and, where the labels vary, `r2`."""
+    errors = predictions - labels
+    metrics = {"rmse": float(np.sqrt(np.mean(errors**2))), "mae": float(np.abs(errors).mean())}
+    if np.ptp(labels) > 0:
+        metrics["r2"] = float(1 - np.mean(errors**2) / labels.var())
     return metrics
 
 
 def _auc(scores: np.ndarray, positive: np.ndarray) -> float:
     """The chance that a positive example outscores a negative one. A tie counts half."""
-    negatives = np.sort(scores[~positive])
-    below = np.searchsorted(negatives, scores[positive], side="left")
-    not_above = np.searchsorted(negatives, scores[positive], side="right")
+    negatives, positives = np.sort(scores[~positive]), np.sort(scores[positive])
+    below = np.searchsorted(negatives, positives, side="left")
+    not_above = np.searchsorted(negatives, positives, side="right")
     return float(np.mean(below + not_above) / (2 * len(negatives)))

@@ -1,57 +1,51 @@
-"""The files that a run leaves: its weights and its summary."""
+"""The files that end a run: its export, its report and its summary."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
-import safetensors.numpy
-from flax.traverse_util import flatten_dict
 
-from entrenar_jax.experiment.folder import SUMMARY, WEIGHTS, write_whole
-from entrenar_jax.experiment.plan import Plan
-from entrenar_jax.experiment.schema.config import Config
-from entrenar_jax.training.loop import FitResult
+from entrenar_jax.experiment.export import Export, export_bytes
+from entrenar_jax.experiment.folder import HISTORY, REPORT, SUMMARY, WEIGHTS
+from entrenar_jax.experiment.report.page import report_page
+from entrenar_jax.experiment.run import Experiment
+from entrenar_jax.files import write_whole
+from entrenar_jax.privacy.record import PrivacyRecord
+from entrenar_jax.training.logs import log_jsonl
+from entrenar_jax.training.result import FitResult
 
-SUMMARY_VERSION = 1
-WEIGHTS_VERSION = 1
+_VERSION = 1
 
 
-def write_outputs(folder: Path, config: Config, plan: Plan, result: FitResult) -> None:
+def write_outputs(
+    folder: Path, name: str, experiment: Experiment, result: FitResult, privacy: PrivacyRecord
+) -> None:
     """The summary comes last, so that it marks a finished run."""
-    write_whole(folder / WEIGHTS, _weights(config, result))
-    summary = json.dumps(_summary(config, plan, result), indent=2, allow_nan=False)
-    write_whole(folder / SUMMARY, f"{summary}\n".encode())
+    # Anew, as a crash may have lost lines that were appended.
+    log_jsonl(folder / HISTORY)(result)
+    export = Export(experiment.predictor, result.params, privacy)
+    write_whole(folder / WEIGHTS, export_bytes(export))
+    summary = _summary(experiment, result, privacy)
+    write_whole(folder / REPORT, report_page(name, summary, result.history))
+    write_whole(folder / SUMMARY, f"{json.dumps(summary, indent=2, allow_nan=False)}\n".encode())
 
 
-def _weights(config: Config, result: FitResult) -> bytes:
-    leaves: Any = flatten_dict(result.params, sep=".")
-    about = {
-        "version": WEIGHTS_VERSION,
-        "model": config.model.model_dump(),
-        "label": config.data.label.model_dump(),
-        # A list, because the order is the features' and JSON objects have none.
-        "columns": [{"name": name, **c.model_dump()} for name, c in config.data.columns.items()],
-        "privacy": result.privacy.to_dict(),
-    }
-    # One entry: safetensors may write several in any order, and seeded runs repeat byte for byte.
-    metadata = {"entrenar_jax": json.dumps(about, allow_nan=False)}
-    tensors = {name: np.ascontiguousarray(leaf) for name, leaf in leaves.items()}
-    return safetensors.numpy.save(tensors, metadata)
-
-
-def _summary(config: Config, plan: Plan, result: FitResult) -> dict[str, Any]:
-    record = result.privacy.to_dict()
+def _summary(experiment: Experiment, result: FitResult, privacy: PrivacyRecord) -> dict[str, Any]:
+    record, plan = privacy.to_dict(), experiment.plan
     return {
-        "version": SUMMARY_VERSION,
+        "version": _VERSION,
         "epsilon": record["epsilon"],
         "delta": record["delta"],
-        "steps": result.privacy.steps,
+        "steps": privacy.steps,
         "sample_rate": plan.privacy.sample_rate if plan.privacy else None,
         "noise_multiplier": plan.privacy.noise_multiplier if plan.privacy else None,
-        "devices": len(jax.tree.leaves(result.params)[0].devices()),
-        "metrics": result.metrics,
+        "devices": len(jax.tree.leaves(result.state)[0].devices()),
+        "examples": plan.num_examples,
+        "parameters": experiment.predictor.num_parameters,
+        "stopped_at": int(result.state.step) if result.stopped_early else None,
+        "best_step": result.best_step,
+        "metrics": dict(result.metrics),
         "privacy": record,
-        "config": config.model_dump(),
+        "config": experiment.config.model_dump(mode="json"),
     }

@@ -1,4 +1,4 @@
-"""A config's steps and privacy settings, worked out from the number of examples alone."""
+"""A config's steps and privacy settings, worked out from the numbers of examples alone."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,14 @@ from fractions import Fraction
 
 from entrenar_jax.errors import EntrenarError
 from entrenar_jax.experiment.schema.config import Config, Privacy, Training
-from entrenar_jax.privacy.config import DpSgdConfig, PrivacyBudget
+from entrenar_jax.privacy.config import DpSgdConfig, PrivacyBudget, require_accountable
+from entrenar_jax.privacy.search import MAX_STEPS
+
+_MAX_EVALUATIONS = 20
+# Training on an example costs three forward passes or more, so this is 7% of the work at most.
+_EVALUATED_PER_TRAINED = 0.2
+# This many forward passes are lost in the time that any run takes to start.
+_EVALUATED_FREELY = 10_000
 
 
 @dataclass(frozen=True)
@@ -16,10 +23,11 @@ class Plan:
     num_examples: int
     batch_size: int
     steps: int
+    eval_every: int | None
     privacy: DpSgdConfig | None
 
 
-def make_plan(config: Config, num_examples: int) -> Plan:
+def make_plan(config: Config, num_examples: int, num_held_out: int) -> Plan:
     """Refuses a run that could not finish within a strict budget."""
     batch_size = config.training.batch_size
     if batch_size > num_examples:
@@ -28,17 +36,39 @@ def make_plan(config: Config, num_examples: int) -> Plan:
             f"got {batch_size}."
         )
     steps = _steps(config.training, num_examples)
+    eval_every = _eval_every(config.training, steps, num_held_out)
     if config.privacy is None:
-        return Plan(num_examples, batch_size, steps, None)
+        return Plan(num_examples, batch_size, steps, eval_every, None)
     privacy = _mechanism(config.privacy, batch_size / num_examples, steps)
-    return Plan(num_examples, batch_size, steps, privacy)
+    require_accountable(privacy, steps)
+    return Plan(num_examples, batch_size, steps, eval_every, privacy)
+
+
+def _eval_every(training: Training, steps: int, num_held_out: int) -> int | None:
+    if not num_held_out:
+        for key in ("early_stopping", "eval_every"):
+            if getattr(training, key):
+                raise EntrenarError(
+                    f"training.{key} needs held-out examples, and there are none. "
+                    "Hold some out in the data section, or remove the key."
+                )
+        return None
+    # From counts and not from a clock, so that a seeded or resumed run repeats.
+    affordable = _EVALUATED_PER_TRAINED * steps * training.batch_size + _EVALUATED_FREELY
+    evaluations = max(1, min(_MAX_EVALUATIONS, int(affordable / num_held_out)))
+    return training.eval_every or math.ceil(steps / evaluations)
 
 
 def _steps(training: Training, num_examples: int) -> int:
     if training.steps is not None:
         return training.steps
     # Exact, or 1.1 epochs of 100 steps would round up to 111.
-    return math.ceil(Fraction(str(training.epochs)) * num_examples / training.batch_size)
+    steps = math.ceil(Fraction(str(training.epochs)) * num_examples / training.batch_size)
+    if steps > MAX_STEPS:
+        raise EntrenarError(
+            f"training.epochs makes {steps:,} steps, and the most is {MAX_STEPS:,}. Lower it."
+        )
+    return steps
 
 
 def _mechanism(privacy: Privacy, sample_rate: float, steps: int) -> DpSgdConfig:

@@ -11,6 +11,8 @@ from entrenar_jax.cli.main import main
 from entrenar_jax.errors import EntrenarError, PrivacyWarning
 from entrenar_jax.experiment import config
 
+OUT_OF_MEMORY = "Error: Out of memory. Lower training.chunk_size, or use a smaller model."
+
 
 @pytest.fixture
 def status_when(monkeypatch):
@@ -42,7 +44,8 @@ def run_fresh(*arguments):
 
 def test_help_lists_the_commands_without_importing_jax():
     text = run_fresh("--help")
-    assert all(command in text for command in ("train ", "epsilon ", "calibrate "))
+    commands = ("init", "validate", "train", "predict", "evaluate", "epsilon", "calibrate")
+    assert all(f"{command} " in text for command in commands)
 
 
 def test_version_is_the_distributions():
@@ -55,6 +58,8 @@ def test_version_is_the_distributions():
         (EntrenarError("bad [/red]\n\x1b[2J"), 1, r"Error: bad [/red]\n\x1b[2J"),
         (OSError(errno.ENOSPC, "No space", "a.json"), 1, "Error: a.json: No space"),
         (KeyboardInterrupt(), 130, "Interrupted."),
+        (RuntimeError("RESOURCE_EXHAUSTED: 9 TB"), 1, OUT_OF_MEMORY),
+        (MemoryError(), 1, OUT_OF_MEMORY),
     ],
 )
 def test_a_failure_is_one_plain_line(status_when, capsys, error, status, line):

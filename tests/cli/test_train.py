@@ -1,47 +1,88 @@
 import json
 import re
+import shlex
+import signal
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pytest
 from safetensors import safe_open
 
 import entrenar_jax as ej
-from entrenar_jax.cli.main import main
-from entrenar_jax.data.adult import load_adult
-from entrenar_jax.experiment import config, run
-from entrenar_jax.experiment.examples import encode
-from entrenar_jax.experiment.schema.data import Data
+from entrenar_jax.experiment import config, outputs, run
+from entrenar_jax.experiment.examples import from_encoding, load_examples
+from entrenar_jax.privacy.record import CAVEATS
 
-SHORT = ("--set", "training={steps: 3, batch_size: 64}", "--set", "privacy.noise_multiplier=2")
 SEED = "3141592653"
+RESULTS = ("summary.json", "model.safetensors", "report.html", "metrics.jsonl")
+NET = """\
+import jax
+from flax import nnx
+
+class Net(nnx.Module):
+    def __init__(self, input_shape, num_outputs, rngs, fault=None):
+        self.mix = nnx.Variable(rngs.normal((*input_shape, 32)) / 3)
+        self.norm = nnx.BatchNorm(32, rngs=rngs) if fault == "norm" else None
+        self.dropout = nnx.Dropout(0.1, rngs=rngs)
+        self.out = nnx.Linear(32, num_outputs, rngs=rngs)
+        self.fault = fault
+
+    def __call__(self, x):
+        x = self.out(self.dropout((self.norm or nnx.tanh)(x @ self.mix[...])))
+        if self.fault == "loop":
+            return jax.lax.while_loop(lambda x: x.sum() > 9, lambda x: x / 2, x)
+        return x if self.fault != "branch" or x.sum() > 0 else -x
+"""
 
 
-class Outcome(NamedTuple):
-    status: int
-    out: str
-    err: str
-
-
-@pytest.fixture
-def train(pytestconfig, tmp_path, monkeypatch, capsys):
-    """Trains the shipped Adult config from an empty folder, as an installed package does."""
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(pytestconfig, tmp_path, monkeypatch):
+    """The shipped configs are found as an installed package finds them."""
     monkeypatch.setattr(config, "_SHIPPED", pytestconfig.rootpath / "configs")
     monkeypatch.chdir(tmp_path)
 
-    def train(*options, path="configs/adult.yaml"):
-        monkeypatch.setattr(sys, "argv", ["entrenar-jax", "train", path, *options])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return Outcome(stop.value.code, *capsys.readouterr())
 
-    return train
+@pytest.fixture
+def train(cli, small_config):
+    return lambda *options: cli("train", small_config, *options)
+
+
+@pytest.fixture(scope="module")
+def seeded(cli, small_config, tmp_path_factory):
+    """A finished run's folder, and what it printed."""
+    folder = tmp_path_factory.mktemp("seeded")
+    return folder, cli("train", small_config, "--seed", SEED, "--out", folder)
+
+
+@pytest.fixture
+def signal_at_step(monkeypatch):
+    """Has the next run get a signal after the given step."""
+
+    def arrange(number, step):
+        def fit(*args, callbacks, **options):
+            def send(result):
+                if result.history[-1]["step"] == step:
+                    signal.raise_signal(number)
+
+            monkeypatch.setattr(run, "fit", ej.fit)
+            return ej.fit(*args, callbacks=[*callbacks, send], **options)
+
+        monkeypatch.setattr(run, "fit", fit)
+
+    return arrange
+
+
+def sets(*overrides):
+    return [word for override in overrides for word in ("--set", override)]
 
 
 def read_summary(folder):
     return json.loads(Path(folder, "summary.json").read_text(), parse_constant=pytest.fail)
+
+
+def read_history(folder):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 
 
 def read_weights(folder):
@@ -57,16 +98,17 @@ def caveats(summary):
 
 def accuracy_from_the_export_alone(folder):
     weights, about = read_weights(folder)
-    columns = {column.pop("name"): column for column in about["columns"]}
-    test = encode(load_adult()[1], Data(name="adult", label=about["label"], columns=columns))
+    data = from_encoding(about["data"]).model_copy(update={"name": "adult"})
+    _, test = load_examples(data, Path())
     hidden = np.tanh(test.features @ weights["hidden_0.kernel"] + weights["hidden_0.bias"])
     logits = hidden @ weights["output.kernel"] + weights["output.bias"]
     return np.mean(logits.argmax(axis=1) == test.label)
 
 
-def test_adult_reaches_85_percent_within_its_budget(train):
-    outcome = train("--seed", "0", "--out", "run")
+def test_adult_reaches_85_percent_within_its_budget(cli):
+    outcome = cli("train", "configs/adult.yaml", "--seed", "0", "--out", "run")
     assert outcome.status == 0
+    assert "Using the copy that ships" in outcome.err
     summary = read_summary("run")
     accuracy = summary["metrics"]["accuracy"]
     assert accuracy >= 0.85
@@ -83,60 +125,200 @@ def test_adult_reaches_85_percent_within_its_budget(train):
     shown = float(re.search(r"ε = (\S+), δ = 1e-05", outcome.out)[1])
     assert summary["epsilon"] <= shown <= 1
     assert "does not cover evaluation data" in outcome.out
+    assert len([row for row in read_history("run") if "accuracy" in row]) >= 5
 
 
-def test_a_seeded_run_repeats_is_marked_and_keeps_its_seed_secret(train):
-    outcome = train(*SHORT, "--seed", SEED, "--out", "a")
-    train(*SHORT, "--seed", SEED, "--out", "b")
-    train(*SHORT, "--seed", "1", "--out", "c")
-    a, b, c = ({path.name: path.read_bytes() for path in Path(name).iterdir()} for name in "abc")
-    assert set(a) == {"summary.json", "model.safetensors"}
-    assert a == b
-    assert a["model.safetensors"] != c["model.safetensors"]
+def test_a_seeded_run_is_marked_and_its_outputs_keep_every_secret(seeded, small_config, files):
+    folder, outcome = seeded
+    assert {path.name for path in folder.iterdir()} - {".lock"} == {
+        *RESULTS,
+        "run.json",
+        "checkpoints",
+    }
     assert "not secure" in outcome.err
-    assert "weak_key" in caveats(read_summary("a"))
-    assert SEED not in outcome.out + outcome.err
-    assert not any(SEED.encode() in content for content in a.values())
+    assert "weak_key" in caveats(read_summary(folder))
+    for content in [*files(folder).values(), (outcome.out + outcome.err).encode()]:
+        for secret in (SEED, "train_loss", str(small_config.parent)):
+            assert secret.encode() not in content
+
+
+def test_another_seed_gives_other_weights(seeded, train):
+    train("--seed", "1", "--out", "run")
+    assert (
+        read_weights("run")[0]["output.bias"] != read_weights(seeded[0])[0]["output.bias"]
+    ).all()
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_ends_with_a_command_that_resumes_to_the_unbroken_runs_bytes(
+    cli, train, seeded, signal_at_step, files, number, status
+):
+    signal_at_step(number, 7)
+    outcome = train("--seed", SEED, "--out", "it's here", *sets("model={name: linear}"))
+    assert outcome.status == status
+    assert SEED not in outcome.err
+    assert read_history("it's here")[-1]["step"] == 7
+    before = files("it's here")
+    assert "summary.json" not in before
+    assert "or add --resume" in train("--out", "it's here").err
+    other_data = sets("data.train=test.csv", "data.test=train.csv")
+    assert train("--out", "it's here", "--resume", *other_data).status == 1
+    assert files("it's here") == before
+
+    advice, command = outcome.err.splitlines()[-1].split(": entrenar-jax ")
+    assert "the same --seed" in advice
+    assert cli(*shlex.split(command), "--seed", SEED).status == 0
+    for name in RESULTS:
+        assert Path("it's here", name).read_bytes() == (seeded[0] / name).read_bytes(), name
+
+
+def test_a_run_stopped_among_its_outputs_has_no_summary_and_a_resume_completes_it(
+    train, seeded, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(outputs, "report_page", lambda *_: signal.raise_signal(signal.SIGTERM))
+        assert train("--seed", SEED, "--out", "run", "--resume").status == 143
+    assert not Path("run/summary.json").exists()
+    Path("run/metrics.jsonl").write_text("{")
+    assert train("--seed", SEED, "--out", "run", "--resume").status == 0
+    for name in RESULTS:
+        assert Path("run", name).read_bytes() == (seeded[0] / name).read_bytes(), name
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "message"),
+    [
+        ([], 1, "already holds a run"),
+        (["--resume"], 0, "already finished, so nothing changed"),
+        (["--resume", *sets("privacy.epsilon=9")], 1, "began with privacy.epsilon = 8"),
+        (["--resume", *sets("data.train=other.csv")], 1, "began with data.train"),
+    ],
+)
+def test_a_finished_run_is_left_as_it_is(train, seeded, files, options, status, message):
+    before = files(seeded[0])
+    outcome = train("--out", seeded[0], *options)
+    assert outcome.status == status
+    assert message in outcome.out + outcome.err
+    assert files(seeded[0]) == before
 
 
 def test_unseeded_runs_are_secure_and_differ_and_get_their_own_folders(train):
-    outcome = train(*SHORT)
-    train(*SHORT)
+    train()
+    train()
     first, second = Path("runs").iterdir()
-    assert "Using the copy that ships" in outcome.err
     assert caveats(read_summary(first)) == {"evaluation_not_covered"}
     assert (read_weights(first)[0]["output.bias"] != read_weights(second)[0]["output.bias"]).all()
 
 
+def test_the_users_model_with_dropout_and_constants_resumes_and_is_evaluated_alike(
+    cli, train, small_config, signal_at_step
+):
+    Path("net.py").write_text(NET)
+    options = ["--out", "run", *sets("model={name: 'net:Net'}", "training.checkpoint_every=5")]
+    signal_at_step(signal.SIGINT, 7)
+    assert train(*options).status == 130
+    assert train(*options, "--resume").status == 0
+    summary = read_summary("run")
+    assert (summary["steps"], summary["parameters"]) == (20, 33 * 2)
+    assert summary["metrics"]["accuracy"] > 0.7
+    test = small_config.with_name("test.csv")
+    outcome = cli("evaluate", "run", test, "--model", "net:Net", "--json")
+    assert json.loads(outcome.out)["metrics"] == summary["metrics"]
+
+
+def test_unreviewed_settings_are_flagged_everywhere_and_nothing_need_be_held_out(train):
+    outcome = train("--out", "run", *sets("data.reviewed=false", "data.test=null"))
+    caveat, summary = CAVEATS["settings_from_data"], read_summary("run")
+    assert outcome.err.startswith(f"Warning: {caveat}")
+    assert caveat in outcome.out
+    assert caveat in Path("run/report.html").read_text(encoding="utf-8")
+    assert caveats(summary) == caveats(read_weights("run")[1]) == {"settings_from_data"}
+    assert summary["metrics"] == {}
+
+
 def test_ordinary_training_learns_and_claims_no_privacy(train):
-    outcome = train("--set", "privacy=null", "--set", "training.steps=40", "--seed", "0", "--out=a")
+    outcome = train(*sets("privacy=null"), "--seed", "0", "--out=a")
     summary = read_summary("a")
-    assert summary["metrics"]["accuracy"] > 0.8
+    assert summary["metrics"]["accuracy"] > 0.9
     assert summary["epsilon"] is summary["noise_multiplier"] is summary["sample_rate"] is None
     assert "no guarantee" in outcome.out
+    assert read_history("a")[-1]["train_loss"] < read_history("a")[0]["train_loss"]
+
+
+def test_early_stopping_exports_the_best_step_and_is_charged_for_the_plan(train, seeded):
+    stopping = "training.early_stopping={metric: accuracy, patience: 2, min_delta: 1}"
+    outcome = train("--out", "a", *sets(stopping, "training.eval_every=3", "training.log_every=4"))
+    summary, history = read_summary("a"), read_history("a")
+    assert [row["step"] for row in history] == [3, 4, 6, 8, 9]
+    assert (summary["best_step"], summary["stopped_at"], summary["steps"]) == (3, 9, 20)
+    assert summary["metrics"]["loss"] == history[0]["loss"]
+    assert summary["epsilon"] == read_summary(seeded[0])["epsilon"]
+    assert "Stopped early, at step 9" in outcome.out
+
+
+def test_the_loops_other_keys_reach_it(train, monkeypatch):
+    given, folders = {}, []
+    monkeypatch.setattr(run, "fit", lambda *_, **options: given.update(options) or sys.exit(0))
+    monkeypatch.setattr(run, "log_tensorboard", folders.append)
+    keys = {"chunk_size": 7, "average_decay": 0.9, "checkpoint_every": 5}
+    train("--out=a", *sets("training.tensorboard=true", *(f"training.{k}={keys[k]}" for k in keys)))
+    assert {key: given[key] for key in keys} == keys
+    assert (folders[-1], len(given["callbacks"])) == (Path("a/tensorboard"), 2)
 
 
 def test_a_budget_that_is_not_strict_is_exceeded_with_a_warning(train):
-    loose = ("--set", "privacy.strict_budget=false", "--set", "privacy.noise_multiplier=0")
-    outcome = train(*SHORT, *loose, "--out", "a")
+    outcome = train(*sets("privacy.strict_budget=false", "privacy.noise_multiplier=0"), "--out=a")
     assert outcome.status == 0
     assert "Warning: " in outcome.err
     assert "ε = inf" in outcome.out
-    assert (read_summary("a")["epsilon"], read_summary("a")["steps"]) == (None, 3)
+    assert (read_summary("a")["epsilon"], read_summary("a")["steps"]) == (None, 20)
+
+
+def test_a_diverged_run_exports_nothing(train):
+    regression = "data.label={column: amount, bounds: [0, 1200]}"
+    outcome = train("--out=a", *sets("privacy=null", "optimizer.learning_rate=1e9", regression))
+    assert outcome.status == 1
+    assert "Error: Training diverged" in outcome.err
+    assert not Path("a/model.safetensors").exists()
+
+
+@pytest.mark.parametrize("command", ["train", "validate"])
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("training.steps=600", r"allows \d+ steps, and the config asks for 600"),
+        ("privacy=", "privacy has no value"),
+        ("privacy.max_grad_norm=1e-40", "Bring max_grad_norm nearer to 1"),
+        ("data.train=absent.csv", "absent.csv"),
+        ("training.early_stopping.metric=rmse", "Choose from: loss, accuracy, auc"),
+        ("model.name=cnn", "takes images"),
+        ("model={name: mlp, hidden_sizes: [1e6, 1e6]}", "from 1 to 2,147,483,647 parameters"),
+        ("model={name: 'net:Net', options: {fault: norm}}", "Use GroupNorm"),
+        ("model={name: 'net:Net', options: {fault: loop}}", "Reverse-mode differentiation"),
+        ("model={name: 'net:Net', options: {fault: branch}}", "net.py, line 16: TracerBool"),
+    ],
+)
+def test_a_run_that_cannot_finish_is_refused_with_nothing_written(
+    cli, small_config, command, override, message
+):
+    Path("net.py").write_text(NET)
+    outcome = cli(command, small_config, *sets(override))
+    assert outcome.status == 1
+    assert re.fullmatch(f"Error: .*{message}.*\n", outcome.err)
+    assert list(Path().iterdir()) == [Path("net.py")]
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--set", "privacy.noise_multiplier=2"], r"allows \d+ steps, and the config asks for 600"),
-        (["--set", "privacy="], "privacy has no value"),
         (["--seed", "-1"], "--seed must be from 0 to 4294967295"),
         (["--seed", str(2**32)], "--seed must be from 0 to 4294967295"),
+        (["--resume"], "--resume needs --out"),
         (["--out", "done"], "done already holds a run"),
         (["--out", "done/summary.json/run"], "Cannot write to"),
     ],
 )
-def test_a_run_that_cannot_finish_is_refused_before_training(train, monkeypatch, options, message):
+def test_a_bad_flag_is_refused_before_training(train, monkeypatch, options, message):
     monkeypatch.setattr(run, "fit", lambda *_, **__: pytest.fail("Training began"))
     Path("done").mkdir()
     Path("done/summary.json").touch()
@@ -146,7 +328,37 @@ def test_a_run_that_cannot_finish_is_refused_before_training(train, monkeypatch,
     assert list(Path().glob("*/*")) == [Path("done/summary.json")]
 
 
-def test_a_missing_config_is_named(train):
-    outcome = train(path="configs/other.yaml")
+def test_a_missing_config_is_named(cli):
+    outcome = cli("train", "configs/other.yaml")
     assert outcome.status == 1
     assert outcome.err == f"Error: {Path('configs/other.yaml')}: No such file or directory\n"
+
+
+def test_validate_shows_what_training_then_spends_and_writes_nothing(
+    cli, small_config, seeded, monkeypatch, files
+):
+    monkeypatch.setattr(run, "fit", lambda *_, **__: pytest.fail("Training began"))
+    before = files(small_config.parent)
+    outcome = cli("validate", small_config, *sets("data.reviewed=false"))
+    assert outcome.status == 0
+    shown = " ".join(outcome.out.split())
+    for fact in ("examples 400", "12 parameters", "steps 20", "rate 0.25", "multiplier 3"):
+        assert fact in shown
+    assert re.search("ε = .*", seeded[1].out)[0] in shown
+    assert CAVEATS["settings_from_data"] in shown
+    assert CAVEATS["evaluation_not_covered"] in shown
+    assert (files(small_config.parent), list(Path().iterdir())) == (before, [])
+
+
+def test_the_fashion_mnist_config_plans_the_papers_run(cli):
+    np.lib.format.open_memmap("x.npy", "w+", np.uint8, (60_000, 28, 28))
+    np.save("y.npy", np.zeros(60_000, np.uint8))
+    paths = (
+        "data.train=x.npy",
+        "data.train_labels=y.npy",
+        "data.test=null",
+        "data.test_labels=null",
+    )
+    shown = cli("validate", "configs/fashion_mnist.yaml", *sets(*paths)).out
+    assert "cnn, 26,010 parameters" in shown
+    assert float(re.search(r"ε = (\S+),", shown)[1]) == pytest.approx(2.376, abs=1e-3)

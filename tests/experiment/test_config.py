@@ -5,8 +5,8 @@ import pytest
 
 from entrenar_jax.errors import EntrenarError
 from entrenar_jax.experiment import config as config_module
-from entrenar_jax.experiment import schema
 from entrenar_jax.experiment.config import load_config, shipped_config
+from entrenar_jax.experiment.schema.section import Section
 
 PRIVACY = """\
 privacy:
@@ -92,6 +92,23 @@ def test_an_error_gives_the_line_and_the_cause(load, old, new, message):
         ("training.steps=1e10", "must be below 2147483648"),
         ("model.hidden_sizes=[4, 0]", "model.hidden_sizes[1] must be at least 1, got 0"),
         ("model.activation=sine", "must be 'tanh', 'relu', 'gelu' or 'silu'"),
+        ("model.name=vgg", "must be linear, mlp, cnn, resnet or module:function, got 'vgg'"),
+        ("model.name=linear", "model.hidden_sizes is not a key of linear, which takes none"),
+        ("model.options.width=3", "model.options is not a key of mlp"),
+        ("model={name: cnn, channels: [4]}", "model.channels must have 2 items"),
+        ("model={name: 'a:b', options: {x: [.inf]}}", "model.options must hold only finite"),
+        ("training.early_stopping.patiense=3", "patiense is not a key. Did you mean patience?"),
+        ("training.average_decay=1", "training.average_decay must be below 1, got 1"),
+        (
+            "optimizer.schedule={name: step_decay, gama: 1}",
+            "gama is not a key. Did you mean gamma?",
+        ),
+        ("optimizer.dampening=2", "optimizer.dampening must be at most 1, got 2"),
+        ("data.array={shap: [2]}", "data.array.shap is not a key. Did you mean shape?"),
+        (
+            "data.columns.scale.bound=1",
+            "data.columns.scale.bound is not a key. Did you mean bounds",
+        ),
         ("optimizer.momentum=0.9", "optimizer.momentum is not an option of adam"),
         ("optimizer={name: sgd, learning_rate: 1, nesterov: true}", "needs a momentum"),
         ("data.columns.age.bounds=[9, 9]", "must increase"),
@@ -101,13 +118,18 @@ def test_an_error_gives_the_line_and_the_cause(load, old, new, message):
         ("data.columns.age.categories=[a]", "exactly one of bounds and categories"),
         ("data.columns.sex.scale=log", "takes neither scale nor bin_edges"),
         ("data.columns.sex.categories=[a, a]", "lists 'a' more than once"),
-        ("data.columns.sex.categories=[007]", "must be text (put it in quotes)"),
+        ("model.name=007", "must be text (put it in quotes)"),
         ("data.columns.income.categories=[a]", "has 'income' as its label"),
     ],
 )
 def test_an_invalid_setting_is_refused(load, override, message):
     with pytest.raises(EntrenarError, match=re.escape(message)):
         load(overrides=[override])
+
+
+def test_a_bare_code_keeps_its_zeros_as_a_category_and_is_a_number_elsewhere(load):
+    config = load(overrides=["data.columns.sex.categories=[007, 7]", "training.steps=010"])
+    assert (config.data.columns["sex"].categories, config.training.steps) == (["007", "7"], 10)
 
 
 def test_the_last_override_wins(load):
@@ -134,6 +156,11 @@ def test_the_shipped_config_stands_in_only_for_a_missing_file_of_its_name(tmp_pa
 
 
 def test_every_key_is_documented(pytestconfig):
-    page = (pytestconfig.rootpath / "docs/configs.md").read_text(encoding="utf-8")
-    keys = {key for section in schema.Section.__subclasses__() for key in section.model_fields}
-    assert {key for key in keys if not re.search(rf"[`.]{key}[`.]", page)} == set()
+    sections = Section.__subclasses__()
+    for section in sections:
+        sections += section.__subclasses__()
+        topic = section.__module__.rpartition(".")[2]
+        name = {"data": "data", "optimizer": "optimizers"}.get(topic, "configs")
+        page = (pytestconfig.rootpath / f"docs/{name}.md").read_text(encoding="utf-8")
+        assert [key for key in section.model_fields if not re.search(rf"[`.]{key}[`.]", page)] == []
+    assert len(sections) > 5

@@ -1,47 +1,83 @@
+import re
 from pathlib import Path
 
 import pytest
 
 from entrenar_jax.errors import EntrenarError
-from entrenar_jax.experiment.folder import claim_folder
+from entrenar_jax.experiment.folder import check_folder, claim_folder
 
 
-@pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
+@pytest.fixture
+def claim(tmp_path, monkeypatch, adult_config):
     monkeypatch.chdir(tmp_path)
+    return lambda out, resume=False: claim_folder(out, "adult", adult_config(), resume=resume)
 
 
-def test_runs_started_together_get_folders_of_their_own():
-    with claim_folder(None, "adult") as first, claim_folder(None, "adult") as second:
+@pytest.fixture
+def begun(claim):
+    with claim(Path("run")) as folder:
+        return folder
+
+
+def test_runs_started_together_get_folders_of_their_own(claim):
+    with claim(None) as first, claim(None) as second:
         assert first != second
         assert first.parent == second.parent == Path("runs")
 
 
-@pytest.mark.parametrize("name", ["summary.json", "model.safetensors"])
-def test_a_folder_that_holds_a_run_is_refused_and_left_as_it_was(name):
-    Path(name).write_text("mine")
-    with pytest.raises(EntrenarError, match="already holds a run"), claim_folder(Path(), "c"):
-        pass
-    assert {path.name: path.read_text() for path in Path().iterdir()} == {name: "mine"}
+@pytest.mark.parametrize("resume", [False, True])
+@pytest.mark.parametrize(
+    "name", ["summary.json", "model.safetensors", "report.html", "metrics.jsonl", "run.json"]
+)
+def test_a_file_that_a_run_would_replace_is_left_as_it_was(tmp_path, adult_config, name, resume):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(EntrenarError, match=name):
+        check_folder(tmp_path, adult_config(), resume=resume)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: "mine"}
 
 
-def test_two_runs_cannot_share_a_folder():
-    with claim_folder(Path("a/b"), "c"):
-        for _ in range(2):
-            with pytest.raises(EntrenarError, match="Another run"), claim_folder(Path("a/b"), "c"):
+def test_two_runs_cannot_share_a_folder(claim, adult_config):
+    with claim(Path("a/b")):
+        for resume in (False, True):
+            with pytest.raises(EntrenarError, match="Another run"):
+                check_folder(Path("a/b"), adult_config(), resume=resume)
+            with pytest.raises(EntrenarError, match="Another run"), claim(Path("a/b"), resume):
                 pass
 
 
 @pytest.mark.parametrize("out", ["file", "file/run"])
-def test_an_unusable_folder_is_refused_at_once(out):
+def test_an_unusable_folder_is_refused(claim, out):
     Path("file").touch()
-    with pytest.raises(EntrenarError, match="Cannot write to file"), claim_folder(Path(out), "c"):
+    with pytest.raises(EntrenarError, match="Cannot write to file"), claim(Path(out)):
         pass
 
 
-def test_an_interrupted_run_removes_only_a_folder_that_it_made():
-    Path("mine").mkdir()
-    for out in ("mine", "new"):
-        with pytest.raises(KeyboardInterrupt), claim_folder(Path(out), "c"):
-            raise KeyboardInterrupt
-    assert list(Path().rglob("*")) == [Path("mine")]
+def test_a_begun_run_is_claimed_only_to_resume_and_only_until_it_finishes(claim, begun):
+    with pytest.raises(EntrenarError, match="or add --resume"), claim(begun):
+        pass
+    with claim(begun, resume=True):
+        (begun / "summary.json").touch()
+    with pytest.raises(EntrenarError, match="just finished"), claim(begun, resume=True):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("privacy.epsilon=2", "privacy.epsilon = 1.0, and now has 2.0"),
+        ("privacy=null", "and now has null"),
+        ("optimizer.learning_rate=1", "optimizer.learning_rate = 0.005"),
+        ("model.activation=relu", 'model.activation = "tanh"'),
+        ("data.columns.age.bounds=[0, 90]", "data.columns.age.bounds = [17.0, 90.0]"),
+    ],
+)
+def test_a_resume_with_other_settings_is_refused(begun, adult_config, override, message):
+    with pytest.raises(EntrenarError, match=re.escape(message)):
+        check_folder(begun, adult_config(override), resume=True)
+
+
+def test_a_resume_may_change_how_often_it_saves(begun, adult_config):
+    config = adult_config("training.checkpoint_every=5")
+    assert check_folder(begun, config, resume=True) is False
+    (begun / "summary.json").touch()
+    assert check_folder(begun, config, resume=True) is True

@@ -9,26 +9,34 @@ from pydantic import (
 )
 
 from entrenar_jax.experiment.schema.data import Data
+from entrenar_jax.experiment.schema.model import Model
 from entrenar_jax.experiment.schema.optimizer import Optimizer
 from entrenar_jax.experiment.schema.section import Count, Positive, Section
 
 CONFIG_VERSION = 1
 
 
-class Model(Section):
-    """The network."""
+class EarlyStopping(Section):
+    """When to give up on a held-out metric's improving."""
 
-    name: Literal["mlp"]
-    hidden_sizes: list[Count]
-    activation: Literal["tanh", "relu", "gelu", "silu"] = "tanh"
+    metric: Literal["loss", "accuracy", "auc", "rmse", "mae", "r2"] = "loss"
+    patience: Count = 3
+    min_delta: Annotated[float, Field(ge=0)] = 0.0
 
 
 class Training(Section):
-    """How long to train, and on how many examples a step."""
+    """How long to train, on how many examples a step, and what to do along the way."""
 
     batch_size: Count
     steps: Count | None = None
     epochs: Annotated[float, Field(gt=0, lt=2**31)] | None = None
+    chunk_size: Count | None = None
+    average_decay: Annotated[float, Field(gt=0, lt=1)] | None = None
+    eval_every: Count | None = None
+    early_stopping: EarlyStopping | None = None
+    log_every: Count | None = None
+    checkpoint_every: Count | None = None
+    tensorboard: bool = False
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:

@@ -1,0 +1,42 @@
+"""The lines that several commands print."""
+
+import math
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from entrenar_jax.privacy.record import PrivacyRecord
+
+
+def note(message: str) -> None:
+    """Prints one line on stderr."""
+    print(printable(message), file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """Messages quote users' text, which may hold line breaks or terminal escapes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def describe_metrics(metrics: Mapping[str, float]) -> str:
+    """Such as `accuracy: 85.65% (AUC 0.9101, loss 0.4)`."""
+    from entrenar_jax.experiment.metrics import METRICS
+
+    (title, value), *rest = (
+        (metric.title, format(metrics[key], metric.format))
+        for key, metric in METRICS.items()
+        if key in metrics
+    )
+    return f"{title}: {value} ({', '.join(' '.join(pair) for pair in rest)})"
+
+
+def describe_privacy(heading: str, record: "PrivacyRecord") -> list[str]:
+    """A line with ε, rounded up, and one for each caveat."""
+    from entrenar_jax.privacy.search import round_up
+
+    if record.epsilon == math.inf:
+        spent = "ε = inf (no guarantee)"
+    else:
+        spent = f"ε = {round_up(record.epsilon):g}, δ = {record.delta} over {record.steps:,} steps"
+    return [f"{heading}: {spent}", *(printable(f"  - {c['message']}") for c in record.caveats)]

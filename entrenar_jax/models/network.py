@@ -1,0 +1,107 @@
+"""A Linen or NNX module as one pure function of named arrays."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from entrenar_jax.models.nnx import from_nnx
+
+Weights = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Network:
+    """A model whose every array has a name, so that an export holds all of it.
+
+    Attributes:
+        shapes: Each array's shape and type.
+        frozen: Whether each array is a constant, and not a parameter.
+        init: Gives the arrays to start from.
+        apply: `apply(weights, batch, key)`: in training mode with a key, for inference with None.
+    """
+
+    shapes: Weights
+    frozen: Mapping[str, bool]
+    init: Callable[[], Weights]
+    apply: Callable[[Weights, jax.Array, jax.Array | None], Any]
+
+
+def linen_network(module: nn.Module, input_shape: tuple[int, ...], key: jax.Array) -> Network:
+    """Parameters are named by their paths. Other collections' arrays have its name in front."""
+
+    def variables(key: jax.Array) -> Any:
+        batch = jnp.zeros((1, *input_shape), jnp.float32)
+        return nn.unbox(module.init(key, batch, **_mode(module, training=False)))
+
+    abstract = jax.eval_shape(variables, key)
+    paths, treedef = list(_named(abstract)), jax.tree.structure(abstract)
+    names = [path.removeprefix("params.") for path in paths]
+
+    def apply(weights: Weights, batch: jax.Array, key: jax.Array | None) -> Any:
+        held = treedef.unflatten(weights[name] for name in names)
+        # Linen draws every stream that it was not given, dropout too, from this one key.
+        return module.apply(held, batch, rngs=key, **_mode(module, training=key is not None))
+
+    return Network(
+        dict(zip(names, jax.tree.leaves(abstract), strict=True)),
+        {name: name == path for name, path in zip(names, paths, strict=True)},
+        lambda: dict(zip(names, jax.tree.leaves(jax.jit(variables)(key)), strict=True)),
+        apply,
+    )
+
+
+def nnx_network(module: nnx.Module) -> Network:
+    """It trains in the mode that it is given in, and infers after `eval()`."""
+
+    def train(module: Any, batch: jax.Array, key: jax.Array) -> Any:
+        rngs = accepted(module.__call__, rngs=nnx.Rngs(key))
+        return module(batch, **rngs, **_mode(module, training=True))
+
+    def infer(module: Any, batch: jax.Array) -> Any:
+        module.eval()
+        rngs = accepted(module.__call__, rngs=nnx.Rngs(0))
+        return module(batch, **rngs, **_mode(module, training=False))
+
+    training, state = from_nnx(module, train, wrt=nnx.Not(nnx.RngState))
+    inference, _ = from_nnx(module, infer, wrt=nnx.Not(nnx.RngState))
+    start, treedef = _named(state), jax.tree.structure(state)
+    trained = _named(nnx.state(module, nnx.Param))
+
+    def apply(weights: Weights, batch: jax.Array, key: jax.Array | None) -> Any:
+        held = treedef.unflatten(weights[name] for name in start)
+        return inference(held, batch) if key is None else training(held, batch, key)
+
+    return Network(
+        jax.eval_shape(lambda: start),
+        {name: name not in trained for name in start},
+        lambda: {name: jnp.asarray(array) for name, array in start.items()},
+        apply,
+    )
+
+
+def accepted(function: Any, **offered: Any) -> dict[str, Any]:
+    """Those of `offered` that `function`, or a class's constructor, has a parameter for."""
+    names = inspect.signature(function.__init__ if inspect.isclass(function) else function)
+    return {name: value for name, value in offered.items() if name in names.parameters}
+
+
+def _mode(module: Any, *, training: bool) -> dict[str, Any]:
+    return accepted(module.__call__, train=training, training=training, deterministic=not training)
+
+
+def _named(tree: Any) -> dict[str, Any]:
+    # An attribute in a path is the inside of an NNX variable, not a name that the model chose.
+    return {
+        ".".join(str(k) for k in map(_label, path) if k is not None): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _label(key: Any) -> Any:
+    return getattr(key, "key", getattr(key, "idx", None))

@@ -1,0 +1,73 @@
+from html.parser import HTMLParser
+
+import pytest
+
+import entrenar_jax as ej
+from entrenar_jax.experiment.config import load_config
+from entrenar_jax.experiment.report.page import report_page
+from entrenar_jax.privacy.record import CAVEATS, make_record
+
+HOSTILE = '</pre></title><script src="x">&amp;'
+# 100 steps cost 4.3772 in closed form.
+DP = ej.DpSgdConfig(noise_multiplier=10, sample_rate=1)
+
+
+class Page(HTMLParser):
+    def __init__(self, content):
+        super().__init__()
+        self.tags, self.attributes, self.texts = [], set(), {}
+        self.feed(content.decode())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes |= dict(attributes).keys()
+
+    def handle_data(self, data):
+        if self.tags:
+            self.texts.setdefault(self.tags[-1], []).append(data)
+
+
+@pytest.fixture
+def page(adult_config):
+    def page(privacy, history, metrics, *overrides, name="adult", caveats=()):
+        summary = {
+            "sample_rate": 1.0,
+            "noise_multiplier": 10.0,
+            "examples": 50,
+            "parameters": 9,
+            "stopped_at": None,
+            "best_step": None,
+            "metrics": metrics,
+            "privacy": make_record(privacy, num_examples=50, steps=100, caveats=caveats).to_dict(),
+            "config": adult_config(*overrides).model_dump(mode="json"),
+        }
+        return Page(report_page(name, summary, history))
+
+    return page
+
+
+def test_the_guarantee_and_its_caveats_come_before_the_results(page):
+    history = [{"step": 50, "loss": None}, {"step": 100, "epsilon": 4.4, "accuracy": 0.5}]
+    shown = page(DP, history, {"accuracy": 0.5}, caveats=["weak_key", "settings_from_data"])
+    assert shown.texts["h2"][0] == "Privacy"
+    assert shown.texts["strong"][0].startswith("ε = 4.377")
+    assert shown.texts["li"] == [CAVEATS["weak_key"], CAVEATS["settings_from_data"]]
+    assert "50.00%" in shown.texts["dd"]
+    assert shown.texts["figcaption"] == ["Held-out accuracy", "ε spent"]
+
+
+def test_an_ordinary_run_with_nothing_held_out_claims_neither(page):
+    shown = page(None, [{"step": 100, "train_loss": 0.3}], {}, "privacy=null")
+    assert shown.texts["strong"] == ["No privacy guarantee"]
+    assert shown.texts["figcaption"] == ["Training loss"]
+    assert "dd" not in shown.tags
+
+
+def test_users_text_stays_text_and_the_shown_config_loads_as_itself(page, adult_config, tmp_path):
+    classes = f"data.label.classes=['{HOSTILE}', '1e5', 'null', 'é: #', \"a\\nb\"]"
+    shown = page(DP, [{"step": 100}], {}, classes, name=HOSTILE)
+    assert not {"script", "link", "img"} & set(shown.tags)
+    assert not {"src", "href"} & shown.attributes
+    assert shown.texts["h1"] == [HOSTILE]
+    (tmp_path / "c.yaml").write_text(shown.texts["pre"][0], encoding="utf-8")
+    assert load_config(tmp_path / "c.yaml").model_dump() == adult_config(classes).model_dump()
