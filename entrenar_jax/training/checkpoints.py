@@ -37,7 +37,8 @@ def save(folder: Path, step: int, tree: PyTree, notes: Mapping[str, Any]) -> Pat
     arrays = [(name, _on_host(leaf)) for name, leaf in trees.named_leaves(tree)]
     listed = [{"name": name, "type": _type(x), "sha256": digest(x)} for name, x in arrays]
     shutil.rmtree(partial, ignore_errors=True)
-    try:
+    with explaining_failure(folder), contextlib.ExitStack() as cleanup:
+        cleanup.callback(shutil.rmtree, partial, ignore_errors=True)
         partial.mkdir()
         with _checkpointer() as orbax:
             # orbax refuses an empty array.
@@ -48,16 +49,19 @@ def save(folder: Path, step: int, tree: PyTree, notes: Mapping[str, Any]) -> Pat
         documents.write(partial / _MANIFEST, {**notes, "step": step, "arrays": listed})
         partial.rename(path)
         sync(folder)
+    return path
+
+
+@contextlib.contextmanager
+def explaining_failure(folder: Path) -> Generator[None]:
+    try:
+        yield
     except (OSError, ValueError) as error:  # orbax raises either.
         is_full = getattr(error, "errno", None) == errno.ENOSPC or "No space left" in str(error)
-        reason = "the disk is full" if is_full else str(error)[:200]
         raise EntrenarError(
-            f"Could not save a checkpoint in {folder}: {reason}. Earlier ones are intact. Make "
-            "room, and resume."
+            f"Could not save in {folder}: {'the disk is full' if is_full else str(error)[:200]}. "
+            "What was saved before is intact. Put that right, and resume."
         ) from None
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-    return path
 
 
 def restore(path: Path, like: PyTree) -> tuple[PyTree, dict[str, Any]]:

@@ -120,7 +120,7 @@ class Ledger:
             key = keys.secure_key()
         self._key_id = secrets.token_hex(16)
         self._entries["weak_key"] |= not keys.is_secure(key)
-        documents.write(self._folder / _LEDGER, self._entries)
+        self._write(_LEDGER, self._entries)
         secret = {
             "key": np.asarray(jax.random.key_data(key)).tolist(),
             "key_kind": keys.kind_of(key),
@@ -128,13 +128,13 @@ class Ledger:
             "data": self._data,
             "program": digest_of(key) if self._private else None,
         }
-        documents.write(self._folder / _SECRET, secret, owner_only=True)
+        self._write(_SECRET, secret)
         return key, True
 
     def charge(self, steps: int) -> None:
         """To be called before anything that depends on this many steps leaves the loop."""
         if self._private and steps > self.steps_charged:
-            documents.write(self._folder / _LEDGER, self._entries | {"steps_charged": steps})
+            self._write(_LEDGER, self._entries | {"steps_charged": steps})
             self._entries["steps_charged"] = steps
 
     def save(self, step: int, tree: PyTree, notes: Mapping[str, Any]) -> None:
@@ -142,6 +142,10 @@ class Ledger:
         notes = {**notes, "key_id": self._key_id, "ledger": self._entries}
         before, self._newest = self._newest, checkpoints.save(self._folder, step, tree, notes)
         checkpoints.remove_others(self._folder, before, self._newest)
+
+    def _write(self, name: str, content: dict[str, Any]) -> None:
+        with checkpoints.explaining_failure(self._folder):
+            documents.write(self._folder / name, content, owner_only=name == _SECRET)
 
     def forget_key(self) -> None:
         for name in (_SECRET, f"{_SECRET}.partial"):

@@ -238,7 +238,8 @@ class Run:
     def _evaluate(self, model: Model) -> Mapping[str, Any]:
         if self._job.evaluate is None:
             return {}
-        params = snapshot.params_of(model, self._state, self._trainable)
+        state = self._state if all(self._trainable) else _copy(self._state)
+        params = snapshot.params_of(model, state, self._trainable)
         if model.model_state is None:
             return self._job.evaluate(params)
         return self._job.evaluate(params, model.model_state)
