@@ -41,6 +41,8 @@ def read_delimited(path: Path, request: Request) -> Table:
     width = len(header.names)
     limits.at_most(width, limits.MAX_COLUMNS, "columns", path)
     positions = locate(header.names, request, str(path))
+    lines = max(content.count(b"\n"), content.count(b"\r"))
+    limits.at_most(lines * len(positions), limits.MAX_CELLS, "cells", path)
     blocks: dict[str, list[Any]] = {name: [] for name in positions}
     rows = []
     for numbers, cells in _blocks(content, header, path):
@@ -83,10 +85,12 @@ def _find_header(content: bytes, request: Request, path: Path) -> _Header:
     # One name alone may also be a title, which is narrower than the table.
     alone = len(wanted) == 1
     best = max(candidates, key=lambda h: (matches(h), alone * len(h.names), -h.row))
-    if not matches(best) and not alone:
+    if 2 * matches(best) < len(wanted) and not alone:
+        have = set(map(fold, best.names))
+        lost = next(name for name in request.names if fold(name) not in have)
         # Whatever row came closest may be data, so it is not quoted.
         raise EntrenarError(
-            f"{path} has no column {request.names[0]!r}, nor any other that is needed. It must "
+            f"{path} has no column {lost!r}, nor most others that are needed. It must "
             f"have a row of column names within its first {limits.MAX_TITLE_ROWS + 1} lines, "
             "parted by commas, semicolons, tabs or bars."
         )

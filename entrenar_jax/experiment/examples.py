@@ -141,9 +141,10 @@ def encoding_of(data: Data) -> dict[str, Any]:
 def from_encoding(encoding: dict[str, Any]) -> Data:
     """A data section that encodes as `encoding` says. It serves new files, and has none itself."""
     try:
-        section = {**encoding, "train": os.devnull}
+        section: dict[str, Any] = {**encoding, "train": os.devnull}
         if "columns" in section:
-            section["columns"] = {c.pop("name"): c for c in map(dict, section["columns"])}
+            columns = [{**column} for column in encoding["columns"]]
+            section["columns"] = {column.pop("name"): column for column in columns}
         return Data.model_validate(section)
     except ValidationError as error:
         first = error.errors()[0]

@@ -1,5 +1,6 @@
 """A file's rows as the values that a config asks for, before bounds or categories are applied."""
 
+import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,7 +66,15 @@ def table_records(data: Data, table: Table, need_label: bool = True) -> Records:
                 )
     numbers = read_numbers(table, [name for name in listed if not listed[name]], data.decimal)
     values = {n: _categories(table, n, listed[n]) if listed[n] else numbers[n] for n in listed}
-    return Records(table.source, table.rows, values.pop(label) if need_label else None, values)
+    if not need_label:
+        return Records(table.source, table.rows, None, values)
+    # A row of units, or Parquet's row of nulls, is as empty as a blank line.
+    filled = functools.reduce(np.logical_or, map(_present, values.values()))
+    if not filled.any():
+        raise EntrenarError(f"{table.source} has no value in any column that the config names.")
+    if not filled.all():
+        values = {name: _select(column, filled) for name, column in values.items()}
+    return Records(table.source, table.rows[filled], values.pop(label), values)
 
 
 def read_labels(path: Path, name: str | None) -> Table:
@@ -134,6 +143,18 @@ def _fits(stored: tuple[int, ...], shape: list[int]) -> bool:
     have, want = ([size for size in sizes if size != 1] for sizes in (stored[1:], shape))
     flat = min(len(have), len(want)) <= 1
     return bool(stored) and (have == want or (flat and math.prod(have) == math.prod(want)))
+
+
+def _present(values: Values) -> np.ndarray:
+    if isinstance(values, Categories):
+        return np.array([bool(name) for name in values.names])[values.codes]
+    return ~np.isnan(values)
+
+
+def _select(values: Values, rows: np.ndarray) -> Values:
+    if isinstance(values, Categories):
+        return Categories(values.names, values.codes[rows])
+    return values[rows]
 
 
 def _hashable(cells: Categories) -> np.ndarray:

@@ -101,11 +101,17 @@ def _config(
 
 
 def _recipe(count: int, shape: tuple[int, ...], regression: bool) -> dict[str, dict[str, Any]]:
-    model: dict[str, Any] = {"name": "linear"}
+    """Settings that learned at ε = 3 in trials on Adult, Fashion-MNIST and synthetic tables."""
+    model: dict[str, Any] = {"name": "mlp", "hidden_sizes": [32], "activation": "tanh"}
+    # Adam moves each weight about as far, so the noise in the output grows with the inputs' width.
+    rate = (0.005 if regression else 0.03) * min(1, math.sqrt(64 / math.prod(shape)))
+    if len(shape) == 3 and min(shape[:2]) >= _CNN_SIDE and count >= 2000:
+        model, rate = {"name": "cnn"}, 0.002 if regression else 0.01
+    steps = 200 if count < 1000 else 400 if count < 10_000 else 800 if count < 200_000 else 2000
     return {
         "model": model,
-        "optimizer": {"name": "adam", "learning_rate": 0.01},
-        "training": {"batch_size": max(1, min(1024, count // 4)), "steps": 200},
+        "optimizer": {"name": "adam", "learning_rate": float(f"{rate:.1g}")},
+        "training": {"batch_size": max(1, min(1024, count // 4)), "steps": steps},
     }
 
 

@@ -85,7 +85,7 @@ def test_a_title_that_is_the_one_wanted_name_is_not_the_header(read):
         ("", "has no header"),
         ("age,city\n\n", "has column names but no rows"),
         ("agee,city\n1,secret", "no column 'age'. Did you mean agee?"),
-        ("1,secret\n2,secret", "no column 'age', nor any other"),
+        ("1,secret\n2,secret", "no column 'age', nor most others"),
         ("age,city,age\n1,secret,3", "columns 1 and 3 are both named 'age'"),
         (CLEAN + "5,secret\n", "row 5 ends before column 'y'"),
         (CLEAN + "5,5,secret,no\n", "row 5, column 4 is past the header's 3 columns"),

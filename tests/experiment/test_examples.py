@@ -141,7 +141,7 @@ def test_every_format_of_a_table_gives_the_same_split_and_examples(load, tmp_pat
     c, y = [["a", "2", None][i % 3] for i in range(100)], [i % 2 for i in range(100)]
     rows = [f"{a or 'NA'},{b or '?'},{label}\n" for a, b, label in zip(x, c, y, strict=True)]
     expected = as_lists(load("x,c,y\n" + "".join(rows), holdout=0.3))
-    messy = "Title\n\nX;C;Y\n" + "\n".join(rows).replace(",", "; ").replace(".", ",")
+    messy = "Title\n\nX;C;Y\nkg;;\n" + "\n".join(rows).replace(",", "; ").replace(".", ",")
     assert as_lists(load(messy, holdout=0.3)) == expected
     typed = {"y": pa.array(y, pa.float64()), "c": c, "x": pa.array(x, pa.float32())}
     pq.write_table(pa.table(typed), tmp_path / "t.parquet")
