@@ -1,0 +1,263 @@
+"""PyTorch's optimizers as optax chains, and a learning rate that can be set between steps.
+
+Every number may be an array or a tracer, as under `optax.inject_hyperparams` or `jax.vmap`.
+"""
+
+import math
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from entrenar_jax import checks, trees
+from entrenar_jax.errors import EntrenarError
+from entrenar_jax.transforms.summed import summed_chain
+from entrenar_jax.trees import PyTree
+
+Pieces: TypeAlias = list[optax.GradientTransformation]
+
+
+class RateState(NamedTuple):
+    # Only an override is stored. Were the rate itself, one that optax.inject_hyperparams passes to
+    # the factory at each step would be ignored.
+    count: jax.Array
+    override: jax.Array
+    overridden: jax.Array
+
+
+class AdamState(NamedTuple):
+    count: jax.Array
+    mu: PyTree
+    nu: PyTree
+    nu_max: PyTree
+
+
+def sgd(
+    learning_rate: optax.ScalarOrSchedule,
+    momentum: float = 0,
+    dampening: float = 0,
+    weight_decay: float = 0,
+    nesterov: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """`torch.optim.SGD`.
+
+    With g the gradient plus `weight_decay * params`, the buffer b is g at the first step, and
+    `momentum * b + (1 - dampening) * g` after it. The update is `-learning_rate` times b, or times
+    `g + momentum * b` with `nesterov`.
+
+    >>> import jax.numpy as jnp
+    >>> tx, gradient = sgd(0.5, momentum=0.5), jnp.array(2.0)
+    >>> first, state = tx.update(gradient, tx.init(gradient))
+    >>> float(first), float(tx.update(gradient, state)[0])
+    (-1.0, -1.5)
+    """
+    trees.require_scale("momentum", momentum, allow_zero=True)
+    _require_fraction("dampening", dampening, allow_one=True)
+    _require_flag("nesterov", nesterov)
+    if nesterov and _is_known(momentum, dampening) and (not momentum or dampening):
+        raise EntrenarError(
+            "nesterov needs a momentum above 0 and no dampening, "
+            f"got momentum={momentum} and dampening={dampening}."
+        )
+    pieces = [] if _is_off(momentum) or _is_off(dampening) else [_dampen(dampening, momentum)]
+    return _optimizer("sgd", learning_rate, pieces + _momentum(momentum, nesterov), weight_decay)
+
+
+def adam(
+    learning_rate: optax.ScalarOrSchedule,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    eps: float = 1e-8,
+    weight_decay: float = 0,
+    amsgrad: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """`torch.optim.Adam`.
+
+    With m and v the running means of g and g², where g is the gradient plus `weight_decay *
+    params`, step t's update is `-learning_rate * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) +
+    eps)`. `amsgrad` takes the largest v so far, before that correction.
+    """
+    return _optimizer("adam", learning_rate, [_adam(beta1, beta2, eps, amsgrad)], weight_decay)
+
+
+def adamw(
+    learning_rate: optax.ScalarOrSchedule,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    eps: float = 1e-8,
+    weight_decay: float = 0.01,
+    amsgrad: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """`torch.optim.AdamW`: Adam's update on the plain gradient, minus the decay.
+
+    The decay is `learning_rate * weight_decay * params`.
+    """
+    pieces = [_adam(beta1, beta2, eps, amsgrad)]
+    return _optimizer("adamw", learning_rate, pieces, weight_decay, decoupled=True)
+
+
+def rmsprop(
+    learning_rate: optax.ScalarOrSchedule,
+    alpha: float = 0.99,
+    eps: float = 1e-8,
+    weight_decay: float = 0,
+    momentum: float = 0,
+    centered: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """`torch.optim.RMSprop`.
+
+    With v the running mean of g², where g is the gradient plus `weight_decay * params`, the
+    direction is `g / (sqrt(v) + eps)`. `centered` subtracts the square of g's running mean from v.
+    Momentum acts on the direction, and the learning rate comes last.
+    """
+    _require_fraction("alpha", alpha, allow_one=True)
+    trees.require_scale("eps", eps, allow_zero=True)
+    trees.require_scale("momentum", momentum, allow_zero=True)
+    _require_flag("centered", centered)
+    scale = optax.scale_by_stddev if centered else optax.scale_by_rms
+    pieces = [scale(alpha, eps, eps_in_sqrt=False), *_momentum(momentum)]
+    return _optimizer("rmsprop", learning_rate, pieces, weight_decay)
+
+
+def set_learning_rate(opt_state: PyTree, value: jax.typing.ArrayLike) -> PyTree:
+    """A copy of `opt_state` whose next steps use the learning rate `value`, with no recompile.
+
+    It reaches every `sgd`, `adam`, `adamw` and `rmsprop` of this library in the state, however they
+    are wrapped, and replaces their schedules from then on. It also sets a `learning_rate` that
+    `optax.inject_hyperparams` holds as a number. `value` may be traced.
+
+    >>> import jax.numpy as jnp
+    >>> tx, gradient = sgd(0.5), jnp.array(2.0)
+    >>> float(tx.update(gradient, set_learning_rate(tx.init(gradient), 0.25))[0])
+    -0.5
+    """
+    _require_rate(value)
+    nodes, treedef = jax.tree.flatten(opt_state, _holds_rate)
+    if not any(map(_holds_rate, nodes)):
+        raise EntrenarError(
+            "This state holds no learning rate to set. Pass the optimizer's state, from ej.sgd, "
+            "ej.adam, ej.adamw or ej.rmsprop, or wrap an optax optimizer as in "
+            "optax.inject_hyperparams(optax.lion)(learning_rate=0.001)."
+        )
+    return treedef.unflatten([_with_rate(x, value) if _holds_rate(x) else x for x in nodes])
+
+
+def _holds_rate(node: Any) -> bool:
+    injected = isinstance(node, optax.InjectStatefulHyperparamsState)
+    return isinstance(node, RateState) or (injected and "learning_rate" in node.hyperparams)
+
+
+def _with_rate(node: Any, value: Any) -> Any:
+    if isinstance(node, RateState):
+        return node._replace(
+            override=jnp.full_like(node.override, value), overridden=jnp.ones_like(node.overridden)
+        )
+    old = node.hyperparams["learning_rate"]
+    if "learning_rate" in node.hyperparams_states:
+        raise EntrenarError(
+            "optax.inject_hyperparams holds a schedule, which would overwrite this learning rate "
+            "at the next step. Give it a number, or give the schedule to one of ej's optimizers."
+        )
+    if not trees.is_float(jnp.result_type(old)):
+        raise EntrenarError(
+            "optax.inject_hyperparams holds this learning rate as an integer, which would round "
+            "the new one. Build the optimizer with a float, such as 1.0 for 1."
+        )
+    return node._replace(
+        hyperparams=node.hyperparams | {"learning_rate": jnp.full_like(old, value)}
+    )
+
+
+def _optimizer(
+    name: str, learning_rate: Any, pieces: Pieces, weight_decay: Any, *, decoupled: bool = False
+) -> optax.GradientTransformationExtraArgs:
+    trees.require_scale("weight_decay", weight_decay, allow_zero=True)
+    decay = [] if _is_off(weight_decay) else [optax.add_decayed_weights(weight_decay)]
+    pieces = pieces + decay if decoupled else decay + pieces
+    return summed_chain(name, *pieces, _descend(learning_rate), needs_params=bool(decay))
+
+
+def _descend(learning_rate: Any) -> optax.GradientTransformation:
+    if not callable(learning_rate):
+        _require_rate(learning_rate)
+
+    def init(params: PyTree) -> Any:
+        return RateState(jnp.zeros((), jnp.int32), jnp.zeros((), float), jnp.zeros((), bool))
+
+    def update(updates: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
+        given: Any = learning_rate(state.count) if callable(learning_rate) else learning_rate
+        rate = jnp.where(state.overridden, state.override, given)
+        updates = jax.tree.map(lambda g: -rate.astype(g.dtype) * g, updates)
+        return updates, state._replace(count=optax.safe_increment(state.count))
+
+    return optax.GradientTransformation(init, update)
+
+
+def _momentum(momentum: Any, nesterov: bool = False) -> Pieces:
+    return [] if _is_off(momentum) else [optax.trace(momentum, nesterov)]
+
+
+def _dampen(dampening: Any, momentum: Any) -> optax.GradientTransformation:
+    return optax.scale_by_schedule(
+        lambda count: jnp.where((count != 0) & (momentum != 0), 1 - dampening, 1)
+    )
+
+
+def _adam(beta1: Any, beta2: Any, eps: Any, amsgrad: bool) -> optax.GradientTransformation:
+    _require_fraction("beta1", beta1, allow_one=False)
+    _require_fraction("beta2", beta2, allow_one=False)
+    trees.require_scale("eps", eps, allow_zero=True)
+    _require_flag("amsgrad", amsgrad)
+
+    def init(params: PyTree) -> Any:
+        # Separate arrays, since one buffer cannot be donated twice.
+        zeros = map(optax.tree.zeros_like, (params, params, params if amsgrad else None))
+        return AdamState(jnp.zeros((), jnp.int32), *zeros)
+
+    def update(updates: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
+        count = jnp.asarray(optax.safe_increment(state.count))
+        mu = optax.tree.update_moment(updates, state.mu, beta1, 1)
+        nu = optax.tree.update_moment(updates, state.nu, beta2, 2)
+        nu_max = jax.tree.map(jnp.maximum, nu, state.nu_max) if amsgrad else None
+        first, second = _correction(beta1, count), jnp.sqrt(_correction(beta2, count))
+        updates = jax.tree.map(
+            lambda m, v: m / first / (jnp.sqrt(v) / second + eps), mu, nu_max if amsgrad else nu
+        )
+        return updates, AdamState(count, mu, nu, nu_max)
+
+    return optax.GradientTransformation(init, update)
+
+
+def _correction(beta: Any, count: jax.Array) -> jax.Array:
+    # optax takes 1 - beta**count in float32, which is 1% out at beta = 0.999999.
+    if checks.is_number(beta):
+        return -jnp.expm1(count * (math.log(beta) if beta else -math.inf))
+    return -jnp.expm1(count * jnp.log(beta))
+
+
+def _is_off(value: Any) -> bool:
+    # An array of zero still gets its buffers: a later step may be given another value.
+    return checks.is_number(value) and value == 0
+
+
+def _is_known(*values: Any) -> bool:
+    return not any(isinstance(value, jax.core.Tracer) for value in values)
+
+
+def _require_rate(value: Any) -> None:
+    if shape := getattr(value, "shape", ()):
+        raise EntrenarError(f"learning_rate must be one number, got an array of shape {shape}.")
+    trees.require_scale("learning_rate", value, allow_zero=True)
+
+
+def _require_fraction(name: str, value: Any, *, allow_one: bool) -> None:
+    trees.require_scale(name, value, allow_zero=True)
+    if _is_known(value) and float(value) >= 1 and not (allow_one and float(value) == 1):
+        raise EntrenarError(f"{name} must be in [0, 1{']' if allow_one else ')'}, got {value}.")
+
+
+def _require_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise EntrenarError(f"{name} must be True or False, got {value!r}.")
