@@ -15,9 +15,16 @@ def is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
+def shown(value: Any) -> str:
+    """For a message. A misplaced argument may be a key or the data, so only settings are quoted."""
+    if isinstance(value, numbers.Number | str | None):
+        return repr(value)
+    return "a key or an array" if hasattr(value, "dtype") else f"a {type(value).__name__}"
+
+
 def finite(name: str, value: Any) -> float:
     if not is_number(value):
-        raise EntrenarError(f"{name} must be a number, got {value!r}.")
+        raise EntrenarError(f"{name} must be a number, got {shown(value)}.")
     with contextlib.suppress(OverflowError):
         if math.isfinite(value):
             return float(value)
@@ -43,7 +50,7 @@ def count(name: str, value: Any, *, least: int = 0) -> int:
         with contextlib.suppress(TypeError):
             if least <= (number := operator.index(value)) < 2**63:
                 return number
-    raise EntrenarError(f"{name} must be an integer from {least} to 2**63 - 1, got {value!r}.")
+    raise EntrenarError(f"{name} must be an integer from {least} to 2**63 - 1, got {shown(value)}.")
 
 
 def sample_rate(value: Any) -> float:
@@ -66,5 +73,5 @@ def delta(value: Any, name: str = "delta") -> float:
 
 def accountant(value: Any) -> str:
     if not isinstance(value, str) or value not in ACCOUNTANTS:
-        raise EntrenarError(f"accountant must be 'pld' or 'rdp', got {value!r}.")
+        raise EntrenarError(f"accountant must be 'pld' or 'rdp', got {shown(value)}.")
     return value

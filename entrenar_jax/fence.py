@@ -1,4 +1,4 @@
-"""Keeps XLA's CPU compiler from fusing an array into its readers where that is much slower."""
+"""Keeps XLA from computing an array again in each of its readers."""
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ def stored(x: jax.Array) -> jax.Array:
     nothing, in place.
     """
     if jax.default_backend() != "cpu" or not x.size:
-        return x
+        return jax.lax.optimization_barrier(x)
     numbers = jax.lax.ScatterDimensionNumbers(tuple(range(1, x.ndim + 1)), (), (0,))
     zeros = np.zeros((2, *[1] * x.ndim), x.dtype)
     return jax.lax.scatter_add(x, np.zeros((2, 1), np.int32), zeros, numbers)

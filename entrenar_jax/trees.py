@@ -37,6 +37,11 @@ def is_float(dtype: Any) -> bool:
 
 def require_scale(name: str, value: Any, *, allow_zero: bool) -> None:
     """Checks a norm or a multiplier that may be an array. A traced one has no value to check."""
+    if hasattr(value, "dtype") and is_float(value.dtype) and value.dtype.itemsize < 4:
+        raise EntrenarError(
+            f"{name} is {value.dtype}, which may round it the unsafe way. Pass a float; under "
+            "optax.inject_hyperparams, set hyperparam_dtype=jnp.float32."
+        )
     if not isinstance(value, jax.core.Tracer):
         check = checks.non_negative if allow_zero else checks.positive
         check(name, value.item() if getattr(value, "shape", None) == () else value)
@@ -135,7 +140,7 @@ def _frozen_flags(held: PyTree, frozen: Frozen) -> list[bool]:
         "`lambda path: path.startswith('encoder/')`, or a tree of bools that is a prefix of params"
     )
     if not all(isinstance(flag, bool | np.bool_) for flag in jax.tree.leaves(frozen)):
-        raise EntrenarError(f"{advice}; got {frozen!r}.")
+        raise EntrenarError(f"{advice}; got {checks.shown(frozen)}.")
     try:
         spread = jax.tree.map(
             lambda flag, part: jax.tree.map(lambda _: bool(flag), part),

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from entrenar_jax.per_example.windows import Slide, padded, patches
 
@@ -21,6 +23,7 @@ class Convolution:
         self.output_order = [*out_spec[2:], *out_spec[:2]]
         self.batch_groups = params["batch_group_count"]
         self.feature_groups = params["feature_group_count"]
+        self.options = {name: params[name] for name in ("precision", "preferred_element_type")}
         self.padding = [
             (int(low), int(high), int(spacing) - 1)
             for (low, high), spacing in zip(params["padding"], params["lhs_dilation"], strict=True)
@@ -31,6 +34,27 @@ class Convolution:
             stride, dilation = params["window_strides"][axis], params["rhs_dilation"][axis]
             room = low + high + (size - 1) * (gaps + 1) - (taps - 1) * dilation
             self.slides.append(Slide(room // stride + 1, stride, taps, dilation))
+        self.is_empty = min(*lhs, *rhs, *(slide.count for slide in self.slides)) < 1
+
+    def channels_last(self, lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """As (images, *space, channels) and (*taps, inputs, outputs)."""
+        (batch, feature, *spatial), (output, inputs, *taps) = self.lhs_spec, self.rhs_spec
+        return lhs.transpose(batch, *spatial, feature), rhs.transpose(*taps, inputs, output)
+
+    def in_output_order(self, result: jax.Array) -> jax.Array:
+        """From (images, *space, channels)."""
+        *space, first, last = self.output_order
+        return result.transpose(np.argsort([first, *space, last]).tolist())
+
+    def by_matmuls(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        """The result with channels last, from one matmul for each group."""
+        *_, inputs, outputs = kernel.shape
+        groups, images = (self.batch_groups, self.feature_groups), len(x) // self.batch_groups
+        rows = patches(padded(x, 0, [(0, 0, 0), *self.padding, (0, 0, 0)]), tuple(self.slides))
+        rows = rows.reshape(groups[0], len(rows) // groups[0], -1, groups[1], inputs)
+        kernel = kernel.reshape(-1, inputs, *groups, outputs // math.prod(groups))
+        result = jnp.einsum("bmtfi,tibfo->mbfo", rows, kernel, **self.options)
+        return result.reshape(images, *(slide.count for slide in self.slides), outputs)
 
     def patch_rows(self, lhs: jax.Array) -> jax.Array:
         """A weight gradient's left factor: (groups, rows, kernel positions × input channels)."""

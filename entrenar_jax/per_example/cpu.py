@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from entrenar_jax.fence import stored
 from entrenar_jax.per_example.convolution import Convolution
 from entrenar_jax.per_example.evaluate import Rewrites
 from entrenar_jax.per_example.windows import Padding, Slide, padded, patches, tap_views
@@ -20,18 +21,21 @@ from entrenar_jax.trees import is_float
 _ENOUGH_CHANNELS = 8
 # Each tap of a pooling window is an operation to compile.
 _MAX_TAPS = 27
+_MAX_DEPTHWISE_TAPS = 49
 
 
 def _convolution(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array | None:
     """Always with channels last: inside a loop, XLA runs any other layout as scalar code."""
     conv = Convolution(lhs.shape, rhs.shape, params)
-    (batch, feature, *spatial), (output, inputs, *taps) = conv.lhs_spec, conv.rhs_spec
-    if conv.batch_groups > 1 or min(lhs.size, rhs.size, *(s.count for s in conv.slides)) < 1:
+    if conv.is_empty:
         return None
-    x, kernel = lhs.transpose(batch, *spatial, feature), rhs.transpose(*taps, inputs, output)
-    options = {name: params[name] for name in ("precision", "preferred_element_type")}
+    (x, kernel), options = conv.channels_last(lhs, rhs), conv.options
     spaced, whole = any(gaps for _, _, gaps in conv.padding), conv.feature_groups == 1
-    if whole and spaced and all(slide.stride == slide.dilation == 1 for slide in conv.slides):
+    if conv.batch_groups > 1:
+        result = conv.by_matmuls(x, kernel)
+    elif not whole and kernel.shape[-2] == 1 and kernel[..., 0, 0].size <= _MAX_DEPTHWISE_TAPS:
+        result = _by_taps(x, kernel, conv)
+    elif whole and spaced and all(slide.stride == slide.dilation == 1 for slide in conv.slides):
         result = _by_phases(x, kernel, conv.padding, conv.slides, options)
     elif whole and x.shape[-1] < _ENOUGH_CHANNELS:
         result = _by_patches(x, kernel, conv.padding, conv.slides, options)
@@ -42,8 +46,18 @@ def _convolution(lhs: jax.Array, rhs: jax.Array, **params: Any) -> jax.Array | N
         result = lax.conv_general_dilated_p.bind(
             x, kernel, **params | {"dimension_numbers": numbers}
         )
-    *space, first, last = conv.output_order
-    return result.transpose(np.argsort([first, *space, last]).tolist())
+    return conv.in_output_order(result)
+
+
+def _by_taps(x: jax.Array, kernel: jax.Array, conv: Convolution) -> jax.Array:
+    """A depthwise convolution, as a sum of shifted copies of its input."""
+    dtype = conv.options["preferred_element_type"] or x.dtype
+    wide = jnp.promote_types(dtype, np.float32) if is_float(dtype) else dtype
+    x = jnp.repeat(x.astype(wide), kernel.shape[-1] // x.shape[-1], axis=-1)
+    x = stored(padded(x, 0, [(0, 0, 0), *conv.padding, (0, 0, 0)]))
+    views = tap_views(x, [Slide(len(x), 1, 1, 1), *conv.slides, Slide(x.shape[-1], 1, 1, 1)])
+    weights = kernel.astype(wide).reshape(len(views), -1)
+    return stored(functools.reduce(lax.add, map(jnp.multiply, views, weights))).astype(dtype)
 
 
 def _by_patches(

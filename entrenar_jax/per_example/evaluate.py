@@ -1,15 +1,21 @@
 """Runs the part of a graph that some values need."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 from jax import lax
+from jax.custom_batching import sequential_vmap
+from jax.extend import core
 
+from entrenar_jax.per_example.convolution import Convolution
 from entrenar_jax.per_example.graph import Body, Graph, Node, Value
 
 Rewrites = Mapping[str, Callable[..., jax.Array | None]]
 """Faster forms of primitives, by name. One that returns None leaves its primitive as it is."""
+
+_UNBATCHABLE = "ragged_dot_general"
 
 
 class Needs:
@@ -86,14 +92,40 @@ def evaluate(
 def _apply(node: Node, operands: list[Any], rewrites: Rewrites) -> Sequence[Any]:
     if node.function:
         return [node.function(*operands)]
+    varies = [value.varies for value in node.inputs]
+    # Under vmap, a convolution with a kernel for each example makes the examples its groups. XLA
+    # may separate groups by multiplying with zeros, and then one example's NaN reaches the others.
+    if node.name == "conv_general_dilated" and all(varies):
+        conv = Convolution(*(x.shape for x in operands), node.params)
+        if not conv.is_empty:
+            return [conv.in_output_order(conv.by_matmuls(*conv.channels_last(*operands)))]
+    if any(varies) and _goes_one_at_a_time(node):
+        return sequential_vmap(functools.partial(_bind, node))(*operands)
     if node.name in rewrites:
         result = rewrites[node.name](*operands, **node.params)
         if result is not None:
             return [result]
+    return _bind(node, *operands)
+
+
+def _bind(node: Node, *operands: Any) -> Sequence[Any]:
     primitive = node.eqn.primitive
     with node.eqn.ctx.manager:
         result = primitive.bind(*operands, **primitive.get_bind_params(node.params))
     return result if primitive.multiple_results else [result]
+
+
+def _goes_one_at_a_time(node: Node) -> bool:
+    """Such as a `cond` with a convolution inside, or an operation that vmap cannot take."""
+    inner = core.jaxprs_in_params(node.params)
+    names = {"conv_general_dilated", _UNBATCHABLE}
+    return node.name == _UNBATCHABLE or any(holds_any(jaxpr, names) for jaxpr in inner)
+
+
+def holds_any(jaxpr: Any, primitives: set[str]) -> bool:
+    return any(eqn.primitive.name in primitives for eqn in jaxpr.eqns) or any(
+        holds_any(inner, primitives) for inner in core.subjaxprs(jaxpr)
+    )
 
 
 def _scan(

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from entrenar_jax.fence import stored
 from entrenar_jax.trees import is_float
 
 # Rounding margins, in units of the float's epsilon. docs/engine.md gives the reasoning.
@@ -59,7 +60,8 @@ def power_of_two(exponent: jax.Array, dtype: Any) -> jax.Array:
 
 @jax.jit
 def _scale_rows(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    info = jnp.finfo(x.dtype)
+    # Were x computed again for the sum, it might round otherwise than it did for the norm.
+    x, info = stored(x), jnp.finfo(x.dtype)
     # A sum, because a maximum may drop a NaN. One that overflows gets the largest exponent.
     bits = lax.bitcast_convert_type(abs(x).sum(axis=-1), f"uint{info.bits}")
     exponent = jnp.minimum((bits >> info.nmant).astype(jnp.int32), 2 * info.maxexp - 3)

@@ -14,7 +14,7 @@ from entrenar_jax.privacy.config import DpSgdConfig, PrivacyBudget, delta_is_lar
 
 _VERSION = 1
 
-STATUSES = ("ok", "budget_spent", "batch_out_of_order")
+_REFUSALS = ("batch_out_of_order", "budget_spent")
 
 # The codes are stable; the sentences may be reworded. A record lists them in this order.
 CAVEATS = {
@@ -148,7 +148,6 @@ def make_record(
     num_examples: int | None,
     steps: int,
     extra_steps: int = 0,
-    status: str = "ok",
     caveats: Iterable[str] = (),
 ) -> PrivacyRecord:
     """The record of `steps` steps under `config`, which is None for ordinary training.
@@ -157,13 +156,8 @@ def make_record(
     those that follow from the other arguments are added.
     """
     steps = checks.count("steps", steps)
-    if status not in STATUSES:
-        raise EntrenarError(f"status must be one of {', '.join(STATUSES)}, got {status!r}.")
     codes = set(caveats)
-    if unknown := codes - CAVEATS.keys():
-        raise EntrenarError(f"caveats must be among {', '.join(CAVEATS)}, got {sorted(unknown)}.")
-    if status != "ok":
-        codes.add(status)
+    status = next((code for code in _REFUSALS if code in codes), "ok")
 
     if config is None:
         return PrivacyRecord(
@@ -220,7 +214,7 @@ def with_caveats(record: PrivacyRecord, *codes: str) -> PrivacyRecord:
 
 
 def _spell_out(codes: set[str]) -> tuple[dict[str, str], ...]:
-    return tuple({"code": code, "message": text} for code, text in CAVEATS.items() if code in codes)
+    return tuple({"code": c, "message": CAVEATS[c]} for c in sorted(codes, key=list(CAVEATS).index))
 
 
 def _require_text(name: str, value: Any) -> None:

@@ -50,8 +50,8 @@ class Batch:
 def require_config(privacy: Any) -> None:
     if not isinstance(privacy, DpSgdConfig):
         raise EntrenarError(
-            f"privacy must be a DpSgdConfig, got {privacy!r}. To get one for a budget, call "
-            "ej.DpSgdConfig.calibrate(budget, sample_rate=..., steps=...)."
+            f"privacy must be a DpSgdConfig, got {checks.shown(privacy)}. To get one for a budget, "
+            "call ej.DpSgdConfig.calibrate(budget, sample_rate=..., steps=...)."
         )
     privacy.validate()
 

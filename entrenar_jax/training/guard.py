@@ -68,7 +68,7 @@ class Guard:
         spent = step >= self._limit - state._extra_steps
         # After the budget ends the step stands still, so later batches are ahead of it by right.
         out_of_order = (batch.step < step) | ((batch.step > step) & ~spent)
-        applied = ~(spent | out_of_order)
+        applied = ~(spent | out_of_order) & jnp.all(state._stamp == state._mechanism.stamp())
         weak = not (batch.secure and keys.is_secure(key))
         flags = (
             spent * int(Flag.BUDGET_SPENT)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import hashlib
 from typing import Any, Self, final
 
 import jax
@@ -34,6 +35,14 @@ class Mechanism:
     privacy: DpSgdConfig | None
     num_examples: int | None
 
+    def stamp(self) -> np.ndarray:
+        """Goes in the state as an array, since a checkpointer stores nothing else of it."""
+        settings = []
+        if (dp := self.privacy) is not None:
+            settings = [dp.max_grad_norm, dp.noise_multiplier, dp.sample_rate, dp.budget.delta]
+            settings.append(self.num_examples)
+        return np.frombuffer(hashlib.sha256(np.array(settings, "<f8").data).digest()[:8], "<u4")
+
 
 @final
 @jax.tree_util.register_dataclass
@@ -54,6 +63,7 @@ class TrainState:
     _flags: jax.Array
     _extra_steps: jax.Array
     """Steps that epsilon counts beyond `step`."""
+    _stamp: jax.Array
     _mechanism: Mechanism = dataclasses.field(metadata={"static": True})
 
     @property
@@ -106,13 +116,16 @@ def privacy_spent(state: TrainState) -> PrivacyRecord:
             "This state is a stack of states. Take one with jax.tree.map(lambda x: x[i], state). "
             "Its epsilon covers that run alone: releasing several runs costs more."
         )
+    if not np.array_equal(state._stamp, state._mechanism.stamp()):
+        raise EntrenarError(
+            "This state's arrays were trained under other privacy settings than those of the state "
+            "that they were restored into. Restore them into init(params) of the original config."
+        )
     flags = Flag(int(state._flags))
-    refusals = [flag for flag in (Flag.BATCH_OUT_OF_ORDER, Flag.BUDGET_SPENT) if flag in flags]
     return make_record(
         state._mechanism.privacy,
         num_examples=state._mechanism.num_examples,
         steps=int(state.step),
         extra_steps=int(state._extra_steps),
-        status=str(refusals[0].name).lower() if refusals else "ok",
         caveats=[str(flag.name).lower() for flag in flags],
     )

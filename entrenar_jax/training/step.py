@@ -83,7 +83,8 @@ def make_train_step(
             guard.check_model(trained, model_state)
         opt_state, model_state = strongly_typed((optimizer.init(trained), model_state))
         step, flags, extra_steps = (jnp.int32(0) for _ in range(3))
-        return TrainState(step, opt_state, model_state, held, flags, extra_steps, mechanism)
+        stamp = jnp.array(mechanism.stamp())
+        return TrainState(step, opt_state, model_state, held, flags, extra_steps, stamp, mechanism)
 
     @jax.jit
     def train_step(state: TrainState, batch: Any, key: jax.Array) -> tuple[TrainState, Any]:

@@ -1,5 +1,8 @@
 """The CPU forms of primitives, against the primitives themselves."""
 
+import functools
+
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +27,7 @@ def rewritten(function, *args):
 
         return rewrite
 
-    program = graph.from_jaxpr(jax.make_jaxpr(function)(*args), [True] * len(args))
+    program = graph.from_jaxpr(jax.make_jaxpr(function)(*args), [False] * len(args))
 
     def run(*args):
         inputs = dict(zip(program.inputs, args, strict=True))
@@ -117,3 +120,26 @@ def test_wide_tied_and_stacked_weights_on_sequences_equal_the_loop(shape, factor
     params = {"table": normal(0, *shape) / 4, "stack": normal(1, 2, *shape[::-1]) / 4}
     ids = np.random.default_rng(2).integers(10, size=(5, 9))
     assert set(assert_matches_loop(loss, params, ids, chunk_size=2).values()) == {"factored"}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_depthwise_convolutions_and_both_of_their_gradients_are_unchanged(seed):
+    random = np.random.default_rng(seed)
+    rank, multiplier, dtype = 1 + seed % 3, 1 + seed % 2, (np.float32, jnp.bfloat16)[seed == 6]
+    x = random.integers(-1, 2, (2, 3, *[7] * rank)).astype(dtype)
+    kernel = random.integers(-1, 2, (3 * multiplier, 1, *random.integers(1, 4, rank))).astype(dtype)
+    strides, dilation = random.integers(1, 3, (2, rank)).tolist()
+
+    def all_three(x, kernel):
+        conv = functools.partial(
+            lax.conv_general_dilated,
+            window_strides=strides,
+            padding="SAME",
+            rhs_dilation=dilation,
+            feature_group_count=3,
+        )
+        value, pullback = jax.vjp(conv, x, kernel)
+        return value, *pullback(jnp.sign(value))
+
+    results, _ = rewritten(all_three, x, kernel)
+    chex.assert_trees_all_equal(tuple(results), jax.jit(all_three)(x, kernel), strict=True)

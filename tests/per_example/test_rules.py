@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+import entrenar_jax as ej
 from tests.per_example.patterns import X, cases, method_of, score
 from tests.per_example.reference import assert_matches_loop, normal
 
@@ -239,3 +240,15 @@ def test_a_scan_with_a_side_effect_is_dense_and_right(factored):
         return layer(h, w)
 
     assert method_of(functools.partial(stack, step=step), (3, 4, 4)) == "dense"
+
+
+def test_an_operation_that_vmap_cannot_take_runs_one_example_at_a_time():
+    def loss(experts, tokens):
+        first = (tokens[:, 0] > 0).sum()
+        return jnp.sin(lax.ragged_dot(tokens, experts, jnp.stack([first, 5 - first]))).sum()
+
+    random = np.random.default_rng(0)
+    experts, batch = (random.normal(size=s).astype(np.float32) for s in ((2, 3, 4), (4, 5, 3)))
+    each = [jax.grad(loss)(experts, tokens) for tokens in batch]
+    expected = sum(g / max(1, np.linalg.norm(g)) for g in each)
+    np.testing.assert_allclose(ej.clipped_grad(loss, 1.0)(experts, batch), expected, atol=1e-5)

@@ -202,3 +202,41 @@ def test_the_margin_leaves_long_correlated_sequences_exact():
     right = random.normal(size=(3, 256, 768)).astype(np.float32)
     added = added_by_each(matmul_loss, jnp.zeros((768, 768)), (left, right), "factored")
     np.testing.assert_allclose(np.linalg.norm(added, axis=1), 1, atol=1e-4)
+
+
+def _grouped(x, w, groups):
+    numbers = ("NHWC", "HWIO", "NHWC")
+    y = jax.lax.conv_general_dilated(x[None], w, (1, 1), "SAME", None, None, numbers, groups)
+    return jnp.sin(y).sum()
+
+
+@pytest.mark.parametrize(
+    ("shape", "loss"),
+    [
+        ((3, 3, 1, 8), lambda w, x: _grouped(x, w, 8)),
+        ((3, 3, 2, 4), lambda w, x: _grouped(x, w, 4)),
+        ((3, 3, 4, 8), lambda w, x: _grouped(x, w / w.std(), 2)),
+        ((3, 3, 4, 8), lambda w, x: _grouped(x, w * x[0, 0], 2)),
+        ((3, 3, 4, 8), lambda w, x: jax.lax.cond(x[0, 0, 0], lambda: _grouped(x, w, 2), float)),
+    ],
+    ids=["depthwise", "one output a group", "standardised", "modulated", "in cond"],
+)
+def test_one_examples_nan_does_not_reach_the_others_through_a_convolution(shape, loss):
+    random = np.random.default_rng(0)
+    w, images = (random.normal(size=s).astype(np.float32) for s in (shape, (4, 6, 6, 8)))
+    each = [jax.jit(jax.grad(loss))(w, image) for image in images[1:]]
+    expected = sum(g / max(1, np.linalg.norm(g)) for g in each)
+    images[0, 2, 2, 1] = np.nan
+    got = ej.clipped_grad(loss, 1.0, chunk_size=4)(w, images)
+    np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("width", "size"), [(2, 4), (3, 16), (8, 4)])
+def test_a_gradient_that_is_all_rounding_error_is_clipped_as_it_is_summed(width, size):
+    grad = ej.clipped_grad(lambda w, e: jnp.sum(w * (e[0] * e[1] - e[2] * e[3])), 1.0)
+    random, alone = np.random.default_rng(0), np.arange(size) == 1
+    for trial in range(150):
+        a, b = random.normal(0, 1e6, (2, size, width)).astype(np.float32)
+        a[:, 1:] *= 1e-7 if trial % 2 else 1
+        added = grad(jnp.zeros(width), (a, b, a * 3, b / 3), mask=alone)
+        assert np.linalg.norm(np.float64(added)) <= BOUND

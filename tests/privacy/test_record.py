@@ -63,8 +63,8 @@ def test_json_is_strict_and_round_trips(config):
         (DpSgdConfig(noise_multiplier=0), {}, ["no_noise", "budget_exceeded"]),
         (DpSgdConfig(budget=PrivacyBudget(1, 1e-5), strict_budget=False), {}, ["budget_exceeded"]),
         (CONFIG, {"num_examples": 10**6}, ["large_delta"]),
-        (CONFIG, {"status": "budget_spent", "caveats": ["budget_spent"]}, ["budget_spent"]),
-        (CONFIG, {"status": "batch_out_of_order"}, ["batch_out_of_order"]),
+        (CONFIG, {"caveats": ["budget_spent"]}, ["budget_spent"]),
+        (CONFIG, {"caveats": ["batch_out_of_order"]}, ["batch_out_of_order"]),
         (CONFIG, {"caveats": iter(["weak_key", "weak_key"])}, ["weak_key"]),
     ],
 )
@@ -72,7 +72,7 @@ def test_caveats_follow_from_the_arguments_once_each(config, options, expected):
     assert codes(record(config, **options)) == expected
 
 
-@pytest.mark.parametrize("options", [{"status": "fine"}, {"caveats": ["weak"]}, {"steps": -1}])
+@pytest.mark.parametrize("options", [{"extra_steps": -1}, {"steps": -1}])
 def test_a_bad_argument_is_refused_by_name(options):
     with pytest.raises(EntrenarError, match=next(iter(options))):
         record(**options)

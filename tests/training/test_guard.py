@@ -176,3 +176,22 @@ def test_privacy_spent_needs_a_concrete_train_state(strict):
         ej.privacy_spent(optax.adam(0.1).init(PARAMS))
     with pytest.raises(ej.EntrenarError, match="outside jit"):
         jax.jit(ej.privacy_spent)(strict[2][0])
+
+
+@pytest.mark.parametrize("first", [None, PRIVATE.with_noise_multiplier(1.0)])
+def test_arrays_restored_from_a_run_with_other_settings_get_no_step_and_no_epsilon(first):
+    options = {"loss": loss, "optimizer": optax.sgd(0.1), "num_examples": SIZE}
+    saved = jax.tree.leaves(ej.make_train_step(privacy=first, **options)[0](PARAMS))
+    init, step = ej.make_train_step(privacy=PRIVATE, **options)
+    state = jax.tree.structure(init(PARAMS)).unflatten(saved)
+    state, metrics = step(state, draw(PRIVATE, 1)[0], ej.secure_key())
+    assert not metrics["applied"]
+    with pytest.raises(ej.EntrenarError, match="other privacy settings"):
+        ej.privacy_spent(state)
+
+
+def test_a_misplaced_key_or_data_set_is_not_quoted():
+    key, data = ej.secure_key(), np.full((3, 1), 12345)
+    for privacy, steps in ((key, 1), (data, 1), ({"x": data}, 1), (PRIVATE, key)):
+        with pytest.raises(ej.EntrenarError, match=r"got a (key or an array|dict)\."):
+            ej.poisson_batches(data, privacy, key, steps=steps)

@@ -109,3 +109,9 @@ def test_there_is_no_default_key(key, message):
 def test_bad_settings_are_refused_by_name(name, value):
     with pytest.raises(ej.EntrenarError, match=f"{name} must"):
         ej.add_noise(**{"noise_multiplier": 1, "max_grad_norm": 1, name: value})
+
+
+def test_settings_rounded_to_half_precision_are_refused():
+    injected = optax.inject_hyperparams(ej.add_noise)(noise_multiplier=1.0038, max_grad_norm=1.0)
+    with pytest.raises(ej.EntrenarError, match="hyperparam_dtype"):
+        injected.init(jnp.zeros(3, jnp.bfloat16))
