@@ -249,7 +249,9 @@ def _is_known(*values: Any) -> bool:
 def _require_rate(value: Any) -> None:
     if shape := getattr(value, "shape", ()):
         raise EntrenarError(f"learning_rate must be one number, got an array of shape {shape}.")
-    trees.require_scale("learning_rate", value, allow_zero=True)
+    # Unlike a privacy setting or a beta near 1, a rate may be in half precision.
+    if _is_known(value):
+        checks.non_negative("learning_rate", value.item() if hasattr(value, "item") else value)
 
 
 def _require_fraction(name: str, value: Any, *, allow_one: bool) -> None:
