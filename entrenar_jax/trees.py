@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -24,7 +25,14 @@ def path_name(path: jax.tree_util.KeyPath) -> str:
 def named_leaves(
     tree: PyTree, is_leaf: Callable[[Any], bool] | None = None
 ) -> list[tuple[str, Any]]:
-    return [(path_name(p), leaf) for p, leaf in jax.tree.leaves_with_path(tree, is_leaf)]
+    """An NNX variable's array goes by the variable's own path, with no `/value`."""
+    variable = getattr(sys.modules.get("flax.nnx"), "Variable", ())
+    nodes = jax.tree.leaves_with_path(tree, lambda node: isinstance(node, variable))
+    variables = {path for path, node in nodes if isinstance(node, variable)}
+    return [
+        (path_name(path[:-1] if path[:-1] in variables else path), leaf)
+        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)
+    ]
 
 
 def at_least_float32(dtype: Any) -> np.dtype:
@@ -49,6 +57,11 @@ def require_scale(name: str, value: Any, *, allow_zero: bool) -> None:
 
 def count_examples(tree: PyTree, what: str) -> int:
     """The length of the leading axis, which every leaf must share."""
+    if hasattr(tree, "mask") and hasattr(tree, "sample_rate"):
+        raise EntrenarError(
+            "This takes plain arrays, not a Batch. Pass batch.data, and mask=batch.mask where "
+            "there is such an argument."
+        )
     leaves = named_leaves(tree)
     if not leaves:
         raise EntrenarError(f"The {what} holds no arrays. Pass an array, or a pytree of arrays.")
@@ -133,8 +146,15 @@ def trainable_flags(held: PyTree, frozen: Frozen) -> list[bool]:
 
 
 def _frozen_flags(held: PyTree, frozen: Frozen) -> list[bool]:
+    if isinstance(frozen, type) or type(frozen).__module__.startswith("flax.nnx.filterlib"):
+        raise EntrenarError("frozen takes no NNX filter. Give what to train to from_nnx as wrt=.")
     if callable(frozen) and jax.tree_util.all_leaves([frozen]):
-        return [bool(frozen(name)) for name, _ in named_leaves(held)]
+        names = [name for name, _ in named_leaves(held)]
+        flags = [bool(frozen(name)) for name in names]
+        if not any(flags):
+            message = f"frozen matches no parameter. Their paths are like {', '.join(names[:3])}."
+            warnings.warn(message, stacklevel=1)
+        return flags
     advice = (
         "frozen must be a function from a path to a bool, such as "
         "`lambda path: path.startswith('encoder/')`, or a tree of bools that is a prefix of params"

@@ -81,6 +81,12 @@ def calibrate(
         noise_multiplier = DpSgdConfig.calibrate(
             budget, sample_rate=plan.sample_rate, steps=plan.steps, accountant=accountant
         ).noise_multiplier
+        if plan.config(noise_multiplier).epsilon_spent(plan.steps) < 0.9 * epsilon:
+            typer.echo(
+                "Note: epsilon is well under the target, but with less noise the accountant "
+                "cannot show that training meets it.",
+                err=True,
+            )
     _report(plan, noise_multiplier, as_json=as_json)
 
 

@@ -17,6 +17,11 @@ from entrenar_jax.trees import PyTree
 _SYMPTOMS = ("batch_stats", "BatchStat", "unbound axis name", "Unbound axis name")
 # The functions that are on the stack while Flax, or Equinox, takes the statistics of a batch.
 _CALLERS = ({"BatchNorm.__call__", "_compute_stats"}, {"BatchNorm.__call__.<locals>._stats"})
+_HOW_IT_IS_CALLED = (
+    "The loss is called as loss(params, example) on one example, which has the data's tree and no "
+    "batch axis. A third argument is always a random key: make_train_step and fit pass one if the "
+    "loss takes it, and the other functions if they are given key=."
+)
 
 
 def _refuse() -> NoReturn:
@@ -24,8 +29,8 @@ def _refuse() -> NoReturn:
         "The model computes batch statistics, as BatchNorm does in training mode. The loss sees "
         "one example at a time, and statistics of many would leak them. Use GroupNorm or "
         "LayerNorm. For a pretrained model, keep its statistics frozen and use its inference mode: "
-        "use_running_average=True in Flax, or eqx.nn.inference_mode in Equinox. Ordinary "
-        "training can keep them in model_state."
+        "use_running_average=True in Flax, set before from_nnx, or eqx.nn.inference_mode in "
+        "Equinox. Ordinary training can keep them in model_state."
     )
 
 
@@ -36,6 +41,8 @@ def checked_trace(function: Callable[..., Any], *args: Any) -> tuple[Any, PyTree
     except Exception as error:
         if any(symptom in str(error) for symptom in _SYMPTOMS):
             _refuse()
+        if not isinstance(error, EntrenarError):
+            error.add_note(_HOW_IT_IS_CALLED)
         raise
     _check_jaxpr(compat.open_jaxpr(jaxpr)[0])
     return jaxpr, shapes

@@ -96,7 +96,7 @@ def _apply(node: Node, operands: list[Any], rewrites: Rewrites) -> Sequence[Any]
     # Under vmap, a convolution with a kernel for each example makes the examples its groups. XLA
     # may separate groups by multiplying with zeros, and then one example's NaN reaches the others.
     if node.name == "conv_general_dilated" and all(varies):
-        conv = Convolution(*(x.shape for x in operands), node.params)
+        conv = Convolution(operands[0].shape, operands[1].shape, node.params)
         if not conv.is_empty:
             return [conv.in_output_order(conv.by_matmuls(*conv.channels_last(*operands)))]
     if any(varies) and _goes_one_at_a_time(node):

@@ -26,7 +26,10 @@ CAVEATS = {
     ),
     "budget_exceeded": "The budget was not enforced, and epsilon exceeds it.",
     "budget_spent": "A step was refused because it would have exceeded the budget.",
-    "batch_out_of_order": "A step was refused because a batch was replayed or skipped.",
+    "batch_out_of_order": (
+        "Steps were refused because batches were replayed or skipped. A second call of "
+        "poisson_batches needs start_step=state.step."
+    ),
     "stopped_early": (
         "The run stopped on what it saw, so epsilon counts all the steps that it could have taken."
     ),

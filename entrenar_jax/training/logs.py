@@ -44,11 +44,12 @@ def log_tensorboard(folder: str | os.PathLike[str]) -> Callable[[FitResult], Non
         raise EntrenarError(
             "TensorBoard logs need an extra. Run: pip install 'entrenar-jax[tensorboard]'"
         ) from None
+    make_event = vars(event_pb2)["Event"]  # protobuf defines it at run time.
     writer, closing = None, contextlib.ExitStack()
 
     def write(rows: _Rows, is_first: bool) -> None:
         nonlocal writer
-        events = []
+        events: list[dict[str, Any]] = []
         if is_first or writer is None:
             closing.close()
             Path(folder).mkdir(parents=True, exist_ok=True)
@@ -61,7 +62,7 @@ def log_tensorboard(folder: str | os.PathLike[str]) -> Callable[[FitResult], Non
             values = [{"tag": name, "simple_value": x} for name, x in scalars.items()]
             events.append({"step": row["step"], "summary": {"value": values}})
         for event in events:
-            writer.write(event_pb2.Event(**event).SerializeToString())
+            writer.write(make_event(**event).SerializeToString())
         writer.flush()
 
     weakref.finalize(write, closing.close)

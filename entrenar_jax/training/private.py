@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import warnings
 
 import jax
 
@@ -23,6 +24,10 @@ def private_gradient(
     chunk_size: int | None,
 ) -> tuple[list[jax.Array], PyTree]:
     """For each trained weight, the noisy sum over the expected batch size; and the loss's aux."""
+    if not any(plan.blocks):
+        warnings.warn(
+            "The loss does not use its params, so the steps are noise alone.", stacklevel=1
+        )
     expected = batch.sample_rate * batch.num_examples
     # Chunks suit the batch's likely sizes, not its capacity, and never depend on its true size.
     spread = math.sqrt(expected * (1 - batch.sample_rate))

@@ -63,8 +63,8 @@ class Run:
         if job.average_decay is not None:
             weights = snapshot.model_of(state, self._trainable).weights
             average = [x.astype(trees.at_least_float32(x.dtype)) for x in weights]
-        self._carry = _copy(Carry(state, average, np.float32(0)))
-        self._best = _copy(self._model()) if job.early_stopping else None
+        self._carry: Carry = _copy(Carry(state, average, jnp.float32(0)))
+        self._best: Model | None = _copy(self._model()) if job.early_stopping else None
         self._history: list[dict[str, Any]] = []
         self._status = "running"
         self._metrics: Mapping[str, Any] | None = None

@@ -50,8 +50,8 @@ def pack(carry: Carry, best: Model | None, trainable: list[bool]) -> dict[str, A
         "opt_state": state.opt_state,
         "model_state": state.model_state,
         "average": named(carry.average),
-        "best_params": named(best and best.weights),
-        "best_model_state": best and best.model_state,
+        "best_params": named(best.weights if best else None),
+        "best_model_state": best.model_state if best else None,
         "loss_sum": carry.loss_sum,
     }
 

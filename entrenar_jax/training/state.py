@@ -37,7 +37,7 @@ class Mechanism:
 
     def stamp(self) -> np.ndarray:
         """Goes in the state as an array, since a checkpointer stores nothing else of it."""
-        settings = []
+        settings: list[Any] = []
         if (dp := self.privacy) is not None:
             settings = [dp.max_grad_norm, dp.noise_multiplier, dp.sample_rate, dp.budget.delta]
             settings.append(self.num_examples)

@@ -20,6 +20,8 @@ from entrenar_jax.training import ordinary
 from entrenar_jax.training.guard import Guard
 from entrenar_jax.training.private import private_gradient
 from entrenar_jax.training.state import Flag, Mechanism, TrainState, strongly_typed, with_flags
+from entrenar_jax.transforms.clipping import ClipState
+from entrenar_jax.transforms.noise import NoiseState
 from entrenar_jax.trees import Frozen, PyTree
 
 
@@ -61,6 +63,10 @@ def make_train_step(
         unprotected_metrics: Report `loss`, `aux` and `batch_size` from a private step too. They
             carry no noise, and the record says that they are outside the guarantee.
     """
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise EntrenarError(
+            f"optimizer must be like optax.adam(1e-3), got {checks.shown(optimizer)}."
+        )
     guard = None
     if privacy is not None:
         require_config(privacy)
@@ -82,6 +88,7 @@ def make_train_step(
         if guard:
             guard.check_model(trained, model_state)
         opt_state, model_state = strongly_typed((optimizer.init(trained), model_state))
+        _check_optimizer(opt_state)
         step, flags, extra_steps = (jnp.int32(0) for _ in range(3))
         stamp = jnp.array(mechanism.stamp())
         return TrainState(step, opt_state, model_state, held, flags, extra_steps, stamp, mechanism)
@@ -145,6 +152,17 @@ def _apply(
     trained = optax.apply_updates(trees.select(leaves, trainable), jax.tree.leaves(updates))
     params = treedef.unflatten(trees.fill(leaves, trainable, jax.tree.leaves(trained)))
     return dataclasses.replace(state, step=state.step + 1, opt_state=opt_state, _params=params)
+
+
+def _check_optimizer(opt_state: PyTree) -> None:
+    def is_ours(node: Any) -> bool:
+        return isinstance(node, ClipState | NoiseState)
+
+    if any(map(is_ours, jax.tree.leaves(opt_state, is_ours))):
+        raise EntrenarError(
+            "The step clips and adds noise itself, as its privacy config says. Take "
+            "clip_per_example and add_noise out of the optimizer."
+        )
 
 
 def _check_state(state: Any, mechanism: Mechanism) -> None:

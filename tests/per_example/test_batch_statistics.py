@@ -88,8 +88,8 @@ def test_nnx_running_averages_work_unless_they_are_trained():
     nnx.update(model, STATISTICS)
     assert_refused(*ej.from_nnx(model, nnx_loss, wrt=nnx.Variable), "running statistic")
     assert set(assert_matches_loop(*ej.from_nnx(model, nnx_loss), X)) == {
-        "bias/value",
-        "scale/value",
+        "bias",
+        "scale",
     }
 
 

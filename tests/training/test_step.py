@@ -230,3 +230,41 @@ def test_with_params_refuses_another_tree_shape_or_type(private, params):
 def test_privacy_cannot_be_left_out():
     with pytest.raises(TypeError, match="privacy"):
         ej.make_train_step(loss, SGD)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [
+        (optax.adam, "must be like optax.adam"),
+        (optax.chain(ej.clip_per_example(1.0), optax.sgd(1.0)), "clips and adds noise itself"),
+        (ej.add_noise(noise_multiplier=1.0, max_grad_norm=1.0), "clips and adds noise itself"),
+    ],
+)
+def test_an_optimizer_that_cannot_work_is_explained(optimizer, message):
+    with pytest.raises(ej.EntrenarError, match=message):
+        ej.make_train_step(loss, optimizer, privacy=PRIVATE, num_examples=SIZE)[0](PARAMS)
+
+
+def _trace(loss, privacy=PRIVATE, **options):
+    init, step = ej.make_train_step(
+        loss, optax.sgd(1.0), privacy=privacy, num_examples=SIZE, **options
+    )
+    step.trace(init(PARAMS), draw(PRIVATE, 1)[0], jax.random.key(0))
+
+
+def test_mistakes_that_would_train_the_wrong_thing_warn():
+    with pytest.warns(UserWarning, match="does not use its params"):
+        _trace(lambda _, example: loss(PARAMS, example))
+    with pytest.warns(UserWarning, match="matches no parameter. Their paths are like b, w"):
+        _trace(loss, frozen=lambda path: path == "bias")
+
+
+@pytest.mark.parametrize("privacy", [PRIVATE, None])
+def test_an_error_in_the_loss_says_how_the_loss_is_called(privacy):
+    with pytest.raises(IndexError, match="on one example"):
+        _trace(lambda params, example: (example["x"][:, :2] @ params["w"]).sum(), privacy)
+
+
+def test_a_batch_in_place_of_arrays_is_explained():
+    with pytest.raises(ej.EntrenarError, match=r"Pass batch\.data"):
+        ej.clipped_grad(loss, 1.0)(PARAMS, draw(PRIVATE, 1)[0])
