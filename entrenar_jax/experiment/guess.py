@@ -102,8 +102,8 @@ def _guess_table(table: Table, label: str, charset: str | None) -> Guess:
     for name, values in read_numbers(table, numeric, decimal).items():
         columns[name] = {"bounds": _bounds(values)}
         low, high = columns[name]["bounds"]
-        skewed = np.nanmedian(values) - low < 0.1 * (high - low) and high - low > 20
-        if skewed and name != label:
+        middle = np.nanmedian(np.clip(values, low, high))
+        if middle - low < 0.1 * (high - low) and high - low > 20 and name != label:
             columns[name]["scale"] = "log"
     guess.section = {key: v for key, v in (("decimal", decimal), ("charset", charset)) if v}
     guess.section |= {"label": {"column": label, **columns.pop(label)}, "columns": columns}
@@ -117,7 +117,7 @@ def _column(table: Table, name: str, readings: Readings) -> dict[str, Any]:
     distinct = len(counts if numbers is None else np.unique(numbers))
     present = sum(counts.values()) if numbers is None else len(numbers)
     if not distinct:
-        raise _UnfitError("it is empty")
+        raise _UnfitError("it is empty, or holds no plain values")
     if distinct == 1 and present == len(table.rows):
         raise _UnfitError("it is the same in every row")
     if _IDENTIFYING.search(name) and distinct > min(_FEW_VALUES, len(table.rows) / 2):
@@ -141,7 +141,7 @@ def _label(table: Table, name: str, readings: Readings, few: int, guess: Guess) 
     """The label's classes, or nothing yet if it is a number to regress on."""
     numbers = _numbers(table, name, readings)
     distinct = () if numbers is None else np.unique(numbers)
-    if len(distinct) > few or (len(distinct) > 2 and np.any(np.mod(distinct, 1))):
+    if len(distinct) > few or (len(distinct) > 2 and np.any(np.floor(distinct) != distinct)):
         return {}
     counts = _counts(table, name)
     classes = list(counts) if len(counts) == 2 else _common(counts, table)
@@ -232,7 +232,7 @@ def _natural(text: str) -> tuple[float, str]:
 
 def _are_serial(numbers: np.ndarray) -> bool:
     """Whether distinct numbers are whole, and either densely packed or all very long."""
-    whole = np.isfinite(numbers).all() and not np.mod(numbers, 1).any()
+    whole = np.abs(numbers).max() < 1e30 and not np.mod(numbers, 1).any()
     return bool(whole and (np.ptp(numbers) < 3 * len(numbers) or numbers.min() >= 1e7))
 
 

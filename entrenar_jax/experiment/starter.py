@@ -26,6 +26,7 @@ REVIEW = (
 )
 _HOLDOUT = 0.2
 _WIDTH = 100
+_BARE_KEY = re.compile(r"(?!(null|true|false|yes|no|on|off)$)[a-z_][\w-]*", re.ASCII | re.I)
 # The smallest image that the built-in CNN takes.
 _CNN_SIDE = 16
 
@@ -105,7 +106,7 @@ def _recipe(count: int, shape: tuple[int, ...], regression: bool) -> dict[str, d
     model: dict[str, Any] = {"name": "mlp", "hidden_sizes": [32], "activation": "tanh"}
     # Adam moves each weight about as far, so the noise in the output grows with the inputs' width.
     rate = (0.005 if regression else 0.03) * min(1, math.sqrt(64 / math.prod(shape)))
-    if len(shape) == 3 and min(shape[:2]) >= _CNN_SIDE and count >= 2000:
+    if len(shape) == 3 and min(shape[:2]) >= _CNN_SIDE and count >= 10_000:
         model, rate = {"name": "cnn"}, 0.002 if regression else 0.01
     steps = 200 if count < 1000 else 400 if count < 10_000 else 800 if count < 200_000 else 2000
     return {
@@ -139,7 +140,7 @@ def _path_from(folder: Path, path: Path) -> str:
 def _block(section: dict[str, Any], indent: str) -> list[str]:
     lines = []
     for key, value in section.items():
-        name = key if re.fullmatch(r"[A-Za-z_][\w-]*", key, re.ASCII) else _scalar(key)
+        name = key if _BARE_KEY.fullmatch(key) else _scalar(key)
         if len(name) > 500:
             # YAML looks only so far for the colon after a key.
             lines.append(f"{indent}? {name}")

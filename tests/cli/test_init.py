@@ -95,9 +95,11 @@ def test_what_identifies_a_row_stays_out_of_the_config():
         (["007", "7", "NA"], ["007", "7"], None),
         (["a", "b"] * 249 + ["rare", "rarer"], ["a", "b"], None),
         ([0.5, 1.25, 2, "?"], None, [0.5, 2]),
+        (["inf", 0.5, 1.25, 2], None, [0.5, 2]),
         (list(range(100)), None, [0, 100]),
     ],
 )
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_the_label_is_classes_or_a_quantity(values, classes, bounds):
     label = guessed(save(people() | {"y": (values * COUNT)[:COUNT]})).data.label
     assert (label.classes, label.bounds) == (classes, bounds)
