@@ -38,5 +38,6 @@ def describe_privacy(heading: str, record: "PrivacyRecord") -> list[str]:
     if record.epsilon == math.inf:
         spent = "ε = inf (no guarantee)"
     else:
-        spent = f"ε = {round_up(record.epsilon):g}, δ = {record.delta} over {record.steps:,} steps"
+        charged = sum(event["steps"] for event in record.events)
+        spent = f"ε = {round_up(record.epsilon):g}, δ = {record.delta} over {charged:,} steps"
     return [f"{heading}: {spent}", *(printable(f"  - {c['message']}") for c in record.caveats)]

@@ -100,22 +100,12 @@ def _encoding(raw: bytes) -> str:
     return {(False, True): "utf-16-le", (True, False): "utf-16-be"}.get(zeros, "utf-8-sig")
 
 
-class _Padded(int):
-    """A number such as 007. Where text is wanted it is a code, and keeps its zeros."""
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    def __str__(self) -> str:
-        return self._text
-
-
 def _plain_value(text: str) -> Any:
     word = text.lower()
     if word in _WORDS:
         return _WORDS[word]
     if _INTEGER.fullmatch(word):
-        return _Padded(word) if re.fullmatch("0[0-9]+", word) else int(word)
+        return int(word)
     if _FLOAT.fullmatch(word):
         return float(word)
     if _NOT_FINITE.fullmatch(word):
@@ -214,6 +204,9 @@ class _Reader:
         if not text:
             name = dotted(path) or "the config"
             raise self._error(event, f"{name} has no value. Give one, or write null to mean none.")
+        # Among names, 007 is a code and not the number 7.
+        if path[-2:-1] in (("categories",), ("classes",)) and re.fullmatch("0[0-9]+", text):
+            return text
         return _plain_value(text)
 
     def _decoded(self, event: yaml.ScalarEvent) -> str:

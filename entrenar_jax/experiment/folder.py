@@ -58,7 +58,7 @@ def claim_folder(out: Path | None, name: str, config: Config, *, resume: bool) -
         if _is_finished(folder, config, resume):
             raise EntrenarError(f"Another process has just finished the run in {folder}.")
         if not (folder / _START).exists():
-            start = {"version": _VERSION, "config": config.model_dump(mode="json")}
+            start = {"version": _VERSION, "config": config.to_dict()}
             write_whole(folder / _START, json.dumps(start, indent=2).encode())
         yield folder
 
@@ -78,7 +78,7 @@ def _is_finished(folder: Path, config: Config, resume: bool) -> bool:
     what = str(folder / _START)
     start = strict_json.load((folder / _START).read_bytes(), what, _VERSION)
     began = strict_json.fields(start, what, ("version", "config"))["config"]
-    for key, old, new in _differences(began, config.model_dump(mode="json")):
+    for key, old, new in _differences(began, config.to_dict()):
         if key not in _FREE and (finished or key not in _PATHS):
             raise EntrenarError(
                 f"Cannot resume {folder}: it began with {key} = {_shown(old)}, and now has "

@@ -43,9 +43,9 @@ def _summary(experiment: Experiment, result: FitResult, privacy: PrivacyRecord) 
         "devices": len(jax.tree.leaves(result.state)[0].devices()),
         "examples": plan.num_examples,
         "parameters": experiment.predictor.num_parameters,
-        "stopped_at": int(result.state.step) if result.stopped_early else None,
+        "stopped_early": result.stopped_early,
         "best_step": result.best_step,
         "metrics": dict(result.metrics),
         "privacy": record,
-        "config": experiment.config.model_dump(mode="json"),
+        "config": experiment.config.to_dict(),
     }

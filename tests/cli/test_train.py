@@ -250,10 +250,11 @@ def test_early_stopping_exports_the_best_step_and_is_charged_for_the_plan(train,
     outcome = train("--out", "a", *sets(stopping, "training.eval_every=3", "training.log_every=4"))
     summary, history = read_summary("a"), read_history("a")
     assert [row["step"] for row in history] == [3, 4, 6, 8, 9]
-    assert (summary["best_step"], summary["stopped_at"], summary["steps"]) == (3, 9, 20)
+    assert (summary["best_step"], summary["stopped_early"], summary["steps"]) == (3, True, 9)
     assert summary["metrics"]["loss"] == history[0]["loss"]
     assert summary["epsilon"] == read_summary(seeded[0])["epsilon"]
     assert "Stopped early, at step 9" in outcome.out
+    assert "over 20 steps" in outcome.out
 
 
 def test_the_loops_other_keys_reach_it(train, monkeypatch):

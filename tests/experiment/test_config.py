@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -136,9 +137,12 @@ def test_the_last_override_wins(load):
     assert load(overrides=["privacy.epsilon=2", "privacy.epsilon=3"]).privacy.epsilon == 3
 
 
-def test_a_dumped_config_loads_as_itself(load, adult_config):
-    config = adult_config()
-    assert load(config.model_dump_json()).model_dump() == config.model_dump()
+@pytest.mark.parametrize(
+    "overrides", [[], ["privacy=null", "model={name: 'a:b', options: {limit: null}}"]]
+)
+def test_a_dumped_config_loads_as_itself(load, adult_config, overrides):
+    config = adult_config(*overrides)
+    assert load(json.dumps(config.to_dict())).model_dump() == config.model_dump()
 
 
 def test_the_shipped_config_stands_in_only_for_a_missing_file_of_its_name(tmp_path, monkeypatch):

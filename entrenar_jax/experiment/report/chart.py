@@ -8,6 +8,7 @@ from entrenar_jax.experiment.report.markup import tag
 
 _WIDTH, _HEIGHT = 360, 220
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 340, 14, 182
+_INTERVALS = 6
 _MAX_MARKERS = 40
 _MAX_POINTS = 1000
 
@@ -26,7 +27,7 @@ def line_chart(
     scale, unit = (100, "%") if percent else (1, "")
     values = [scale * value for _, value in points] + ([] if budget is None else [0, budget])
     levels = _ticks(min(values), max(values))
-    steps = [round(s) for s in _ticks(0, last_step, least=1, count=4) if s <= last_step]
+    steps = [round(s) for s in _ticks(0, last_step, least=1) if s <= last_step]
 
     def x(step: float) -> float:
         return _LEFT + (_RIGHT - _LEFT) * step / last_step
@@ -59,9 +60,9 @@ def line_chart(
     return tag("figure", tag("figcaption", title), svg)
 
 
-def _ticks(low: float, high: float, *, least: float = 0, count: int = 5) -> list[float]:
+def _ticks(low: float, high: float, *, least: float = 0) -> list[float]:
     """Round numbers, evenly spaced, from at most `low` to at least `high`."""
-    rough = max((high - low) / count, least, 1e-4 * abs(high)) or 1
+    rough = max((high - low) / _INTERVALS, least, 1e-4 * abs(high)) or 1
     power = 10.0 ** math.floor(math.log10(rough))
     gap = next(m * power for m in (1, 2, 5, 10) if m * power >= rough * (1 - 1e-9))
     first = math.floor(low / gap)

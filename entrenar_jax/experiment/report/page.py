@@ -60,7 +60,7 @@ def _privacy(summary: Summary) -> Element:
         headline = f"ε = {round_up(record['epsilon']):g}, δ = {record['delta']:g}"
         meaning = (
             "(ε, δ)-differential privacy for adding or removing one training example, in this run "
-            "alone. The number of examples and the config are treated as public."
+            "of DP-SGD with Poisson sampling. The number of examples and the config are public."
         )
     parts = [tag("h2", "Privacy"), tag("p", tag("strong", headline), *badges, class_="headline")]
     parts.append(tag("p", meaning))
@@ -69,8 +69,8 @@ def _privacy(summary: Summary) -> Element:
         parts += [tag("h3", "Caveats"), tag("ul", *items)]
     if record["budget"]:
         facts = {
-            "Steps charged": f"{record['steps']:,}",
-            "Poisson sample rate": f"{summary['sample_rate']:.4g}",
+            "Steps charged": f"{sum(event['steps'] for event in record['events']):,}",
+            "Sample rate": f"{summary['sample_rate']:.4g}",
             "Noise multiplier": f"{summary['noise_multiplier']:g}",
             "Clip norm": f"{summary['config']['privacy']['max_grad_norm']:g}",
             "Budget": f"ε = {record['budget']['epsilon']:g}",
@@ -91,8 +91,8 @@ def _metrics(summary: Summary) -> Element:
         parts.append(_terms(shown, "metrics"))
     else:
         parts.append(tag("p", "No examples were held out, so nothing was evaluated."))
-    if summary["stopped_at"] is not None:
-        parts.append(tag("p", f"Training stopped early, at step {summary['stopped_at']:,}."))
+    if summary["stopped_early"]:
+        parts.append(tag("p", f"Training stopped early, at step {summary['steps']:,}."))
     if summary["best_step"] is not None:
         parts.append(tag("p", f"The model is that of the best step, {summary['best_step']:,}."))
     return tag("section", *parts)

@@ -1,6 +1,6 @@
 """A whole config, and its smaller sections."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -65,6 +65,11 @@ class Config(Section):
     optimizer: Optimizer
     training: Training
     privacy: Privacy | None
+
+    def to_dict(self) -> dict[str, Any]:
+        """In JSON's types, with defaults filled in. Keys that are null by default are left out."""
+        values = self.model_dump(mode="json", exclude_none=True)
+        return values | {"privacy": values.get("privacy")}
 
     @field_validator("version")
     @classmethod

@@ -35,11 +35,11 @@ def page(adult_config):
             "noise_multiplier": 10.0,
             "examples": 50,
             "parameters": 9,
-            "stopped_at": None,
+            "stopped_early": False,
             "best_step": None,
             "metrics": metrics,
             "privacy": make_record(privacy, num_examples=50, steps=100, caveats=caveats).to_dict(),
-            "config": adult_config(*overrides).model_dump(mode="json"),
+            "config": adult_config(*overrides).to_dict(),
         }
         return Page(report_page(name, summary, history))
 
