@@ -22,6 +22,8 @@ class Source:
     """The shapes and types of one example."""
     take: Callable[[np.ndarray], PyTree]
     """The examples at one or more indices, stacked as NumPy arrays."""
+    arrays: PyTree = None
+    """All of the examples, where they are in memory already."""
 
     @property
     def example_bytes(self) -> int:
@@ -38,18 +40,20 @@ def as_source(data: Any) -> Source:
         raise EntrenarError("The data repeats without end. Pass it with each example once.")
     if indexed:
         example = jax.tree.map(lambda x: _spec(x.shape, x.dtype), _as_arrays(data[0]))
-        take = functools.partial(_take_examples, data, example)
+        take, arrays = functools.partial(_take_examples, data, example), None
     else:
         arrays = jax.tree.map(lambda x: x if _is_lazy(x) else np.asarray(x), data)
         example = jax.tree.map(lambda x: _spec(x.shape[1:], x.dtype), arrays)
         take = functools.partial(_take_rows, arrays)
+        if any(_is_lazy(x) or isinstance(x, np.memmap) for x in jax.tree.leaves(data)):
+            arrays = None
     for name, leaf in trees.named_leaves(example):
         if not (leaf.dtype == bool or jnp.issubdtype(leaf.dtype, jnp.number)):
             raise EntrenarError(
                 f"Leaf '{name}' of the data has type {leaf.dtype}. Encode it as numbers, or leave "
                 "it out."
             )
-    return Source(size, example, take)
+    return Source(size, example, take, arrays)
 
 
 def _spec(shape: Any, dtype: Any) -> np.ndarray:

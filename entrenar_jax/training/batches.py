@@ -1,15 +1,18 @@
-"""The loop's supply of batches: shuffled epochs, and drawing ahead of the step."""
+"""The loop's supply of batches: shuffled epochs, data kept on the device, and drawing ahead."""
 
 import collections
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from entrenar_jax.privacy.sampling import Batch
 from entrenar_jax.random.host import HostRandom
 from entrenar_jax.sources import Source
 from entrenar_jax.trees import PyTree
@@ -18,6 +21,29 @@ Sampler: TypeAlias = Callable[[Sequence[int], int], PyTree]
 """`draw(steps, room)`: those steps' batches, stacked, and then filler up to `room`."""
 
 _AHEAD = 2
+_RESIDENT_BYTES = 256 << 20
+
+
+def placed(source: Source) -> tuple[Source, PyTree]:
+    """What to sample from, and the table for `looked_up`.
+
+    A small data set goes to the device once, and the host then samples only row numbers.
+    """
+    if source.arrays is None or source.size * source.example_bytes > _RESIDENT_BYTES:
+        return source, None
+    numbers = Source(source.size, np.int32(0), lambda rows: rows.astype(np.int32))
+    return numbers, jax.device_put(source.arrays)
+
+
+def looked_up(table: PyTree, batch: PyTree) -> PyTree:
+    """A batch with examples in place of its row numbers."""
+    if table is None:
+        return batch
+    if not isinstance(batch, Batch):
+        return jax.tree.map(lambda x: x.at[batch].get(mode="promise_in_bounds"), table)
+    rows = jnp.where(batch.mask, batch.data, batch.num_examples)
+    data = jax.tree.map(lambda x: x.at[rows].get(mode="fill", fill_value=0), table)
+    return dataclasses.replace(batch, data=data)
 
 
 def shuffled_sampler(source: Source, batch_size: int, key: jax.Array) -> Sampler:

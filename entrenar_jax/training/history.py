@@ -28,6 +28,15 @@ class Timetable:
             yield range(start, stop)
             start = stop
 
+    def is_row(self, step: int) -> bool:
+        return is_due(step, self.log_every) or is_due(step, self.eval_every)
+
+    def tenths(self, end: int) -> list[int]:
+        """The step of the first row at or after each tenth of a run."""
+        periods = [every for every in (self.log_every, self.eval_every) if every]
+        marks = [-(-end * tenth // 10) for tenth in range(1, 11)]
+        return sorted({min(end, *(mark + -mark % every for every in periods)) for mark in marks})
+
 
 def is_due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0

@@ -17,7 +17,7 @@ from entrenar_jax.privacy.config import DpSgdConfig, require_accountable
 from entrenar_jax.privacy.sampling import poisson_sampler, require_config
 from entrenar_jax.random import keys
 from entrenar_jax.sources import as_source
-from entrenar_jax.training.batches import shuffled_sampler
+from entrenar_jax.training.batches import placed, shuffled_sampler
 from entrenar_jax.training.early_stopping import EarlyStopping
 from entrenar_jax.training.guard import no_step_allowed
 from entrenar_jax.training.history import Timetable
@@ -92,13 +92,14 @@ def fit(
     if average_decay is not None and not 0 < checks.finite("average_decay", average_decay) < 1:
         raise EntrenarError(f"average_decay must be in (0, 1), such as 0.99, got {average_decay}.")
     source = as_source(data)
+    sampled, table = placed(source)
     key = keys.secure_key() if key is None else keys.as_key(key)
     if privacy is None:
         batch_size = min(_period("batch_size", batch_size) or 256, source.size)
-        sampler = functools.partial(shuffled_sampler, source, batch_size)
+        sampler = functools.partial(shuffled_sampler, sampled, batch_size)
     else:
         _review(privacy, steps, batch_size)
-        sampler = functools.partial(poisson_sampler, source, privacy)
+        sampler = functools.partial(poisson_sampler, sampled, privacy)
     init, train_step = make_train_step(
         loss,
         optimizer,
@@ -112,6 +113,7 @@ def fit(
     job = Job(
         train_step=train_step,
         sampler=sampler,
+        table=table,
         privacy=privacy,
         steps=steps,
         frozen=frozen,

@@ -4,7 +4,7 @@ It shows no times: how long a step takes depends on the batch's true size, which
 """
 
 import contextlib
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -13,16 +13,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from entrenar_jax.privacy.config import DpSgdConfig
 from entrenar_jax.privacy.search import round_up
 
-_LINES = 10
-
-
-def passes_a_tenth(before: int, step: int, steps: int) -> bool:
-    return before * _LINES // max(steps, 1) != step * _LINES // max(steps, 1)
-
 
 @contextlib.contextmanager
 def show_progress(
-    start: int, steps: int, privacy: DpSgdConfig | None, wanted: bool
+    start: int, tenths: Sequence[int], privacy: DpSgdConfig | None, wanted: bool
 ) -> Generator[Callable[[int, Mapping[str, Any] | None], None]]:
     """Gives `show(step, row)`, which draws a bar on a terminal, and ten lines elsewhere."""
     console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
@@ -33,19 +27,18 @@ def show_progress(
         TextColumn("{task.description}", markup=False),
     )
     latest: dict[str, Any] = {}
-    printed = start
+    steps = tenths[-1]
     with Progress(*columns, console=console, disable=not (wanted and console.is_terminal)) as bar:
         task = bar.add_task("", total=steps, completed=start)
 
         def show(step: int, row: Mapping[str, Any] | None) -> None:
-            nonlocal printed
             bar.update(task, completed=step)
             if row is None or not wanted:
                 return
             latest.update(row)
-            if not passes_a_tenth(printed, step, steps) and "epsilon" not in row:
+            if step not in tenths and "epsilon" not in row:
                 return
-            printed, text = step, _describe(latest, privacy)
+            text = _describe(latest, privacy)
             if console.is_terminal:
                 bar.update(task, description=f"at step {step}: {text}")
             else:

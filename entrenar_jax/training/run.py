@@ -1,9 +1,11 @@
 """The one training loop."""
 
+import contextlib
 import dataclasses
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -20,14 +22,14 @@ from entrenar_jax.training.batches import Sampler, prefetched
 from entrenar_jax.training.early_stopping import EarlyStopping
 from entrenar_jax.training.history import Timetable, is_due
 from entrenar_jax.training.ledger import Ledger
-from entrenar_jax.training.progress import passes_a_tenth, show_progress
+from entrenar_jax.training.progress import show_progress
 from entrenar_jax.training.replay import program_digest
 from entrenar_jax.training.result import FitResult
 from entrenar_jax.training.signals import Interruptions
 from entrenar_jax.training.snapshot import Model
 from entrenar_jax.training.state import Flag, TrainState, charged_for, with_flags
 from entrenar_jax.training.stepper import Carry, make_advance, steps_per_call
-from entrenar_jax.trees import Frozen
+from entrenar_jax.trees import Frozen, PyTree
 
 # Unless told when, a run saves after a minute, or longer where that keeps saving to a small share.
 _SAVE_SECONDS, _SAVE_SHARE = 60, 0.03
@@ -39,6 +41,7 @@ class Job:
 
     train_step: Callable[..., Any]
     sampler: Callable[[jax.Array], Sampler]
+    table: PyTree
     privacy: DpSgdConfig | None
     steps: int
     frozen: Frozen
@@ -53,6 +56,19 @@ class Job:
 def _copy(tree: Any) -> Any:
     """A step reuses its state's memory, so nothing that goes in or comes out may share it."""
     return jax.tree.map(jnp.copy, tree)
+
+
+@contextlib.contextmanager
+def _accounting_ahead(privacy: DpSgdConfig | None, counts: list[int]) -> Generator[None]:
+    """Fills the accountant's cache on another thread, while the step compiles."""
+    pool = ThreadPoolExecutor(1, "entrenar-jax-accounting")
+    try:
+        if privacy is not None:
+            for count in counts:
+                pool.submit(privacy.epsilon_spent, count)
+        yield
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 class Run:
@@ -72,7 +88,7 @@ class Run:
         self._frozen: dict[str, str] = {}
         self._next_save = time.monotonic() + _SAVE_SECONDS
         first = jax.tree.map(lambda x: x[0], job.sampler(key)([0], 1))
-        self._room = steps_per_call(job.train_step, state, first, key)
+        self._room = steps_per_call(job.train_step, state, job.table, first, key)
         self._advance = make_advance(job.train_step, self._trainable, job.average_decay)
 
     def open(self, ledger: Ledger) -> None:
@@ -122,25 +138,29 @@ class Run:
             end = min(end, job.privacy.steps_allowed() - int(self._state._extra_steps))
         draw, waited = job.sampler(self._key), None
         calls = job.timetable.calls(start, end, self._room)
+        tenths, extra = job.timetable.tenths(end), int(self._state._extra_steps)
         with (
-            show_progress(start, end, job.privacy, progress) as show,
+            _accounting_ahead(job.privacy, [step + extra for step in tenths if step > start]),
+            show_progress(start, tenths, job.privacy, progress) as show,
             prefetched(lambda steps: draw(steps, self._room), calls) as supply,
         ):
             if start >= end:
                 show(start, self._report(start, end))
             for steps, batches in supply:
                 step, count = steps.stop, np.int32(len(steps))
-                self._carry, token = self._advance(self._carry, batches, count, self._key)
+                self._carry, token = self._advance(
+                    self._carry, job.table, batches, count, self._key
+                )
                 # One call runs while the next is made ready, and no more pile up.
                 jax.block_until_ready(waited)
-                waited, table = token, job.timetable
-                is_row = is_due(step, table.log_every) or is_due(step, table.eval_every)
-                show(step, self._report(step, end) if is_row or step == end else None)
+                waited, every = token, job.timetable.checkpoint_every
+                is_row = job.timetable.is_row(step) or step == end
+                show(step, self._report(step, end) if is_row else None)
                 if self._status != "running":
                     return
-                is_late = table.checkpoint_every is None and time.monotonic() > self._next_save
+                is_late = every is None and time.monotonic() > self._next_save
                 is_stopping = interruptions.pending is not None
-                if is_stopping or is_late or is_due(step, table.checkpoint_every):
+                if is_stopping or is_late or is_due(step, every):
                     self._save()
                 if is_stopping:
                     interruptions.deliver()
@@ -167,7 +187,7 @@ class Run:
         if self._status == "running" and self._review()[1]:
             self._stop(end)
         # Each figure costs a call to the accountant.
-        if job.privacy and (self._status != "running" or passes_a_tenth(before, step, end)):
+        if job.privacy and (self._status != "running" or step in job.timetable.tenths(end)):
             row["epsilon"] = history.number(job.privacy.epsilon_spent(self._steps_charged()))
         if self._call_back() and self._status == "running":
             self._stop(end)
@@ -216,7 +236,9 @@ class Run:
 
     def _program_digest(self, key: jax.Array) -> str | None:
         batches = self._job.sampler(key)([0], self._room)
-        return program_digest(self._advance.lower(self._carry, batches, np.int32(1), key))
+        return program_digest(
+            self._advance.lower(self._carry, self._job.table, batches, np.int32(1), key)
+        )
 
     @property
     def _state(self) -> TrainState:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from entrenar_jax import trees
 from entrenar_jax.per_example.loops import is_slow_in_a_loop
+from entrenar_jax.training.batches import looked_up
 from entrenar_jax.training.state import TrainState
 from entrenar_jax.trees import PyTree
 
@@ -26,19 +27,22 @@ class Carry(NamedTuple):
     """Since the last row of the history. It stays 0 in a private run."""
 
 
-def steps_per_call(train_step: Any, state: TrainState, batch: PyTree, key: jax.Array) -> int:
+def steps_per_call(
+    train_step: Any, state: TrainState, table: PyTree, batch: PyTree, key: jax.Array
+) -> int:
     """It follows from shapes alone, so that a resumed run compiles the same program."""
     arrays = jax.tree.leaves(batch)
     weights = sum(x.size for x in jax.tree.leaves(state._params))
     by_bytes = _MOST_BYTES // max(1, sum(x.nbytes for x in arrays))
     room = min(_MOST_STEPS, by_bytes, _MOST_WORK // max(1, weights * len(arrays[0])))
-    return 1 if room < 4 or is_slow_in_a_loop(train_step, state, batch, key) else room
+    shapes = jax.eval_shape(looked_up, table, batch)
+    return 1 if room < 4 or is_slow_in_a_loop(train_step, state, shapes, key) else room
 
 
 def make_advance(
     train_step: Callable[..., Any], trainable: list[bool], average_decay: float | None
 ) -> Any:
-    """`advance(carry, batches, count, key)` takes a step on each of the first `count` batches.
+    """`advance(carry, table, batches, count, key)` steps on the first `count` batches.
 
     It reuses the carry's memory. Its second result is small, and is there to be waited for.
     """
@@ -54,9 +58,11 @@ def make_advance(
             average = [a + share * (x - a) for a, x in zip(average, new, strict=True)]
         return Carry(state, average, carry.loss_sum + jnp.float32(metrics.get("loss", 0)))
 
-    def advance(carry: Carry, batches: PyTree, count: jax.Array, key: jax.Array) -> Any:
+    def advance(
+        carry: Carry, table: PyTree, batches: PyTree, count: jax.Array, key: jax.Array
+    ) -> Any:
         def step(index: Any, carry: Carry) -> Carry:
-            return one(carry, jax.tree.map(lambda x: x[index], batches), key)
+            return one(carry, looked_up(table, jax.tree.map(lambda x: x[index], batches)), key)
 
         alone = len(jax.tree.leaves(batches)[0]) == 1
         carry = step(0, carry) if alone else jax.lax.fori_loop(0, count, step, carry)
