@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from entrenar_jax.errors import EntrenarError
 from entrenar_jax.fence import stored
 from entrenar_jax.random import chacha
 from entrenar_jax.random.kernel import in_one_loop
@@ -69,6 +70,8 @@ def add_normal(
     pool = [jnp.concatenate([x.ravel() for x in small])] if small else []
     flat = [x.ravel() for x in select(list(arrays), is_large)] + pool
     flat = [x.astype(at_least_float32(x.dtype)) for x in flat]
+    if any(x.size >= 2**31 for x in flat):
+        raise EntrenarError("Noise takes arrays of under 2**31 entries. Split the parameter.")
     if sum(x.size for x in flat) <= _SMALL_DRAW:
         noisy = [_add(x, std, _small_draw(key, nonce, x.size)) for x in flat]
     else:

@@ -94,7 +94,9 @@ def remove_others(folder: Path, *kept: Path | None) -> None:
 
 
 def digest(array: Any) -> str:
-    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).hexdigest()
+    return hashlib.sha256(
+        np.ascontiguousarray(_raw(array)).reshape(-1).view(np.uint8).data
+    ).hexdigest()
 
 
 def _require_same(path: Path, listed: list[dict[str, str]], wanted: list[tuple[str, str]]) -> None:
@@ -120,7 +122,7 @@ def _type(x: Any) -> str:
 
 
 def _is_key(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _raw(x: jax.Array) -> jax.Array:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -26,6 +27,8 @@ from entrenar_jax.training.result import FitResult
 from entrenar_jax.training.run import Job, Run
 from entrenar_jax.training.step import make_train_step
 from entrenar_jax.trees import Frozen, PyTree
+
+_SLOW_TO_READ = 2e9
 
 
 def fit(
@@ -128,6 +131,10 @@ def fit(
         if checkpoints is not None:
             folder = Path(checkpoints)
             stack.enter_context(files.held(folder))
+            if progress and (size := source.size * source.example_bytes) > _SLOW_TO_READ:
+                print(
+                    f"Reading all {size / 1e9:.0f} GB of data, to know it again.", file=sys.stderr
+                )
             run.open(Ledger(folder, privacy, source, steps, resume))
         return run.finish(progress)
 

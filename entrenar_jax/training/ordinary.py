@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from entrenar_jax import trees
 from entrenar_jax.errors import EntrenarError
 from entrenar_jax.per_example.batch_statistics import checked_trace
-from entrenar_jax.per_example.loops import call_in_a_loop
 from entrenar_jax.per_example.plan import split_loss
+from entrenar_jax.per_example.programs import call_in_a_loop
 from entrenar_jax.trees import PyTree
 
 BatchLoss: TypeAlias = Callable[..., tuple[jax.Array, tuple[PyTree, PyTree]]]

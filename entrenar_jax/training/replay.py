@@ -11,7 +11,9 @@ import jax
 import numpy as np
 
 from entrenar_jax import trees
+from entrenar_jax.per_example.programs import constants
 from entrenar_jax.sources import Source
+from entrenar_jax.training.checkpoints import digest
 
 _PACKAGES = ("entrenar-jax", "jax", "jaxlib", "numpy", "scipy")
 _VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NPROC", "PJRT_NPROC")
@@ -31,16 +33,19 @@ def data_digest(source: Source) -> str:
     return hashlib.sha256(b"".join(own.digest() for own in hashes)).hexdigest()
 
 
-def program_digest(program: jax.stages.Lowered) -> str | None:
-    """Of the step and all that compiles and runs it, or None where it may not repeat exactly.
-
-    The program's text holds the loss, the optimizer, and every constant that they close over.
-    """
-    text, backend = program.as_text(), jax.default_backend()
+def program_digest(program: jax.stages.Traced) -> str | None:
+    """Of the step and all that compiles and runs it, or None where it may not repeat exactly."""
+    text, backend = program.lower().as_text(), jax.default_backend()
     is_ordered = "--xla_gpu_deterministic_ops=true" in os.environ.get("XLA_FLAGS", "").split()
     if not (backend in ("cpu", "tpu") or is_ordered) or "_callback" in text:
         return None
+    # Newer versions of JAX leave the arrays that a loss closes over out of the text.
+    closed_over = list(constants(program.jaxpr))
+    if any(isinstance(x, jax.Ref) for x in closed_over):
+        return None
+    digests = {key: digest(x) for key, x in {id(x): x for x in closed_over}.items()}
     facts = (
+        [digests[id(x)] for x in closed_over],
         [_version(name) for name in _PACKAGES],
         [os.environ.get(name) for name in _VARIABLES],
         [(device.device_kind, device.client.platform_version) for device in jax.devices()],

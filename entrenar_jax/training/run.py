@@ -237,7 +237,7 @@ class Run:
     def _program_digest(self, key: jax.Array) -> str | None:
         batches = self._job.sampler(key)([0], self._room)
         return program_digest(
-            self._advance.lower(self._carry, self._job.table, batches, np.int32(1), key)
+            self._advance.trace(self._carry, self._job.table, batches, np.int32(1), key)
         )
 
     @property

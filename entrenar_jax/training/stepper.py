@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from entrenar_jax import trees
-from entrenar_jax.per_example.loops import is_slow_in_a_loop
+from entrenar_jax.per_example.programs import is_slow_in_a_loop
 from entrenar_jax.training.batches import looked_up
 from entrenar_jax.training.state import TrainState
 from entrenar_jax.trees import PyTree

@@ -6,7 +6,6 @@ import signal
 import stat
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import chex
@@ -149,14 +148,15 @@ def _noise_of(folder, scale, **options):
     return seen
 
 
-def test_no_noise_meets_two_gradients_even_if_one_closed_over_number_changes(tmp_path):
+@pytest.mark.parametrize("kind", [np.array, jnp.array])
+def test_no_noise_meets_two_gradients_even_if_one_closed_over_number_changes(tmp_path, kind):
     scale = np.arange(5000, dtype=np.float32)
-    first = _noise_of(tmp_path, scale, crash=6)
-    replayed = _noise_of(tmp_path, scale, crash=6, resume=True)
+    first = _noise_of(tmp_path, kind(scale), crash=6)
+    replayed = _noise_of(tmp_path, kind(scale), crash=6, resume=True)
     chex.assert_trees_all_equal(replayed, {step: first[step] for step in (5, 6)})
     scale[2500] += 1
     with pytest.warns(ej.PrivacyWarning, match="2 steps were lost"):
-        changed = _noise_of(tmp_path, scale.copy(), crash=6, resume=True)
+        changed = _noise_of(tmp_path, kind(scale), crash=6, resume=True)
     assert not np.isin(list(changed.values()), list(first.values())).any()
 
 
@@ -392,15 +392,18 @@ def test_the_folder_is_fit_to_resume_at_every_moment_of_a_run(tmp_path, unbroken
         assert not (copy / "secret.json").exists()
 
 
-@pytest.mark.parametrize("archive", sorted(STORED.glob("version_*.zip")), ids=lambda p: p.stem)
-def test_a_folder_of_each_released_format_resumes(archive, tmp_path):
-    """Each holds `crashed(folder)` as that version wrote it, and the weights of its step 8."""
-    shutil.unpack_archive(archive, tmp_path)
+@pytest.mark.parametrize("version", range(1, documents.VERSION + 1))
+def test_a_folder_of_each_released_format_resumes(version, tmp_path):
+    """Each holds `crashed(folder)` as that version wrote it, its inputs, and step 8's weights."""
+    shutil.unpack_archive(STORED / f"version_{version}.zip", tmp_path)
+    options = {
+        "data": dict(np.load(tmp_path / "data.npz")),
+        "privacy": ej.DpSgdConfig.from_json((tmp_path / "privacy.json").read_text()),
+        "optimizer": optax.chain(optax.scale_by_adam(), optax.scale(0.0)),
+    }
     seen = []
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "2 steps were lost")
-        still = optax.chain(optax.scale_by_adam(), optax.scale(0.0))
-        result = fit(tmp_path / "run", resume=True, optimizer=still, callbacks=[seen.append])
+    with pytest.warns(ej.PrivacyWarning, match="2 steps were lost"):
+        result = fit(tmp_path / "run", resume=True, callbacks=[seen.append], **options)
     np.testing.assert_array_equal(flat(result.params), np.load(tmp_path / "step_8.npy"))
     assert [row["step"] for row in seen[0].history] == list(range(1, 10))
     assert result.privacy.events[0]["steps"] == STEPS

@@ -115,3 +115,12 @@ def test_settings_rounded_to_half_precision_are_refused():
     injected = optax.inject_hyperparams(ej.add_noise)(noise_multiplier=1.0038, max_grad_norm=1.0)
     with pytest.raises(ej.EntrenarError, match="hyperparam_dtype"):
         injected.init(jnp.zeros(3, jnp.bfloat16))
+
+
+def test_an_array_too_large_to_index_is_refused_and_not_left_partly_bare():
+    tx, huge = ej.add_noise(noise_multiplier=1, max_grad_norm=1), (1 << 16, 1 << 15)
+    with pytest.raises(ej.EntrenarError, match="Split the parameter"):
+        jax.eval_shape(
+            lambda x: tx.update(x, tx.init(x), key=jax.random.key(0)),
+            jax.ShapeDtypeStruct(huge, np.float32),
+        )

@@ -1,7 +1,6 @@
 """What the sections of a config are built from."""
 
 import math
-from collections import Counter
 from itertools import pairwise
 from typing import Annotated, Any
 
@@ -18,13 +17,6 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _distinct(values: list[str]) -> list[str]:
-    for value, count in Counter(values).items():
-        if count > 1:
-            raise ValueError(f"lists {value!r} more than once. Keep one")
-    return values
-
-
 def _increasing(values: list[float]) -> list[float]:
     for low, high in pairwise(values):
         if not 0 < high - low < math.inf:
@@ -36,7 +28,6 @@ def _increasing(values: list[float]) -> list[float]:
 Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_whole)]
 Positive = Annotated[float, Field(gt=0)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
-Names = Annotated[list[str], AfterValidator(_distinct)]
 Increasing = Annotated[list[float], AfterValidator(_increasing)]
 
 
