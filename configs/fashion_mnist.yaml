@@ -27,6 +27,7 @@ training:
   steps: 1160  # The paper's 40 epochs, of 29 steps each.
   batch_size: 2048
   eval_every: 116
+  chunk_size: 128  # For speed on a CPU. On a GPU, remove it.
 
 privacy:
   epsilon: 3  # The paper's figure for this noise. Tighter accounting shows that less is spent.

@@ -15,7 +15,7 @@ _SIDES_AND_PADDINGS = ((8, 2), (4, 0))
 
 
 class Cnn(nn.Module):
-    """`conv_0` and `conv_1`, each followed by `activation` and a max pool; then an MLP."""
+    """`conv_0` and `conv_1`, each followed by a max pool and `activation`; then an MLP."""
 
     channels: Sequence[int]
     hidden_sizes: Sequence[int]
@@ -27,5 +27,6 @@ class Cnn(nn.Module):
         for index, (side, padding) in enumerate(_SIDES_AND_PADDINGS):
             width, name = self.channels[index], f"conv_{index}"
             x = convolution(x, width, name, side=side, stride=2, padding=padding, bias=True)
-            x = nn.max_pool(self.activation(x), (2, 2), strides=(1, 1))
+            # The paper pools second. For tanh that is the same function, and this order is faster.
+            x = self.activation(nn.max_pool(x, (2, 2), strides=(1, 1)))
         return perceptron(x, self.hidden_sizes, self.num_outputs, self.activation)

@@ -359,6 +359,7 @@ def test_the_fashion_mnist_config_plans_the_papers_run(cli):
         "data.train_labels=y.npy",
         "data.test=null",
         "data.test_labels=null",
+        "training.eval_every=null",
     )
     shown = cli("validate", "configs/fashion_mnist.yaml", *sets(*paths)).out
     assert "cnn, 26,010 parameters" in shown
