@@ -1,9 +1,10 @@
 """How much of `fit` is spent on the host: python -m benchmarks.loop
 
-Compares its time per step with that of the same steps in one `lax.scan` over batches that are on
-the device already. Compilation is left out of both.
+Compares its time per step with that of the same steps in one `lax.scan` with the data on the
+device and the rows drawn beforehand. Compilation is left out of both.
 """
 
+import dataclasses
 import itertools
 import time
 
@@ -14,9 +15,9 @@ import optax
 
 import entrenar_jax as ej
 
-SIZE, SCANNED, SECONDS, ROUNDS = 50_000, 100, 6, 3
+SIZE, SCANNED, SECONDS, ROUNDS = 50_000, 500, 4, 3
 # The layers' widths, and the batch size.
-MODELS = (((20, 2), 64), ((100, 32, 2), 256), ((100, 32, 2), 1024), ((784, 128, 10), 256))
+MODELS = (((20, 2), 64), ((100, 32, 2), 256), ((784, 128, 10), 256))
 
 
 def loss(layers, example):
@@ -30,13 +31,19 @@ def device_timer(params, data, batch_size, dp):
     key = ej.secure_key()
     init, step = ej.make_train_step(loss, optax.adam(1e-3), privacy=dp, num_examples=SIZE)
     if dp:
-        drawn = ej.poisson_batches(data, dp, key, steps=SCANNED)
+        drawn = ej.poisson_batches(np.arange(SIZE), dp, key, steps=SCANNED)
         batches = jax.tree.map(lambda *leaves: np.stack(leaves), *drawn)
     else:
-        rows = np.random.default_rng(0).integers(SIZE, size=(SCANNED, batch_size))
-        batches = jax.tree.map(lambda x: x[rows], data)
-    arguments = jax.device_put((init(params), batches, key))
-    scan = jax.jit(lambda state, xs, key: jax.lax.scan(lambda s, x: step(s, x, key), state, xs))
+        batches = np.random.default_rng(0).integers(SIZE, size=(SCANNED, batch_size))
+    arguments = jax.device_put((init(params), data, batches, key))
+
+    @jax.jit
+    def scan(state, data, batches, key):
+        def one(state, batch):
+            rows = jax.tree.map(lambda x: x[batch.data if dp else batch], data)
+            return step(state, dataclasses.replace(batch, data=rows) if dp else rows, key)
+
+        return jax.lax.scan(one, state, batches)
 
     def seconds_per_step():
         jax.block_until_ready(scan(*arguments))

@@ -52,7 +52,8 @@ def shuffled_sampler(source: Source, batch_size: int, key: jax.Array) -> Sampler
 
     @functools.lru_cache(maxsize=2)
     def order(epoch: int) -> np.ndarray:
-        return np.argsort(random.uniform([epoch], source.size)[0])
+        seed = random.uniform([epoch], 4).view(np.uint64).ravel()
+        return np.random.default_rng(seed).permutation(source.size)
 
     def draw(steps: Sequence[int], room: int) -> PyTree:
         places = np.add.outer(np.asarray(steps, np.int64) * batch_size, np.arange(batch_size))
