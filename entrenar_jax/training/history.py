@@ -9,7 +9,7 @@ import numpy as np
 
 from entrenar_jax.errors import EntrenarError
 
-_OWN_KEYS = ("step", "epsilon", "train_loss")
+OWN_KEYS = ("step", "epsilon", "train_loss")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +49,7 @@ def scalars(metrics: Any) -> dict[str, float | None]:
             f"evaluate must return a dict, such as {{'accuracy': 0.9}}, got "
             f"{type(metrics).__name__}."
         )
-    if taken := [name for name in _OWN_KEYS if name in metrics]:
+    if taken := [name for name in OWN_KEYS if name in metrics]:
         raise EntrenarError(f"The history has its own {taken[0]!r}. Rename it in evaluate.")
     return {str(name): number(value) for name, value in metrics.items() if _is_scalar(value)}
 

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from entrenar_jax.privacy.config import DpSgdConfig
 from entrenar_jax.privacy.search import round_up
+from entrenar_jax.training.history import OWN_KEYS
 
 
 @contextlib.contextmanager
@@ -26,19 +27,21 @@ def show_progress(
         BarColumn(),
         TextColumn("{task.description}", markup=False),
     )
-    latest: dict[str, Any] = {}
+    evaluated: tuple[int, dict[str, Any]] = start, {}
     steps = tenths[-1]
     with Progress(*columns, console=console, disable=not (wanted and console.is_terminal)) as bar:
         task = bar.add_task("", total=steps, completed=start)
 
         def show(step: int, row: Mapping[str, Any] | None) -> None:
+            nonlocal evaluated
             bar.update(task, completed=step)
             if row is None or not wanted:
                 return
-            latest.update(row)
+            if metrics := {name: x for name, x in row.items() if name not in OWN_KEYS}:
+                evaluated = step, metrics
             if step not in tenths and "epsilon" not in row:
                 return
-            text = _describe(latest, privacy)
+            text = _describe(row, *evaluated, privacy)
             if console.is_terminal:
                 bar.update(task, description=f"at step {step}: {text}")
             else:
@@ -47,11 +50,15 @@ def show_progress(
         yield show
 
 
-def _describe(row: Mapping[str, Any], privacy: DpSgdConfig | None) -> str:
-    spent = "not private"
+def _describe(
+    row: Mapping[str, Any], evaluated: int, metrics: Mapping[str, Any], privacy: DpSgdConfig | None
+) -> str:
+    parts = ["not private"]
     if privacy is not None:
-        epsilon = "inf" if row.get("epsilon") is None else f"{round_up(row['epsilon']):g}"
-        spent = f"epsilon {epsilon} of {privacy.budget.epsilon:g}"
-    others = {name: value for name, value in row.items() if name not in ("step", "epsilon")}
-    shown = [f"{name} {'nan' if x is None else format(x, '.4g')}" for name, x in others.items()]
-    return "  ".join([spent, *shown[:4]])
+        epsilon = "inf" if row["epsilon"] is None else f"{round_up(row['epsilon']):g}"
+        parts = [f"epsilon {epsilon} of {privacy.budget.epsilon:g}"]
+    shown = [*((name, row[name]) for name in row.keys() & {"train_loss"}), *metrics.items()]
+    parts += [f"{name} {'nan' if x is None else format(x, '.4g')}" for name, x in shown[:4]]
+    if metrics and evaluated != row["step"]:
+        parts.append(f"(evaluated at step {evaluated})")
+    return "  ".join(parts)

@@ -189,3 +189,14 @@ def test_an_error_in_the_source_reaches_the_caller():
 def test_bad_input_is_refused(options, message):
     with pytest.raises(ej.EntrenarError, match=message):
         fit(None, 2, **options)
+
+
+def test_progress_says_which_step_an_evaluation_is_of(capsys):
+    fit(None, 4, log_every=1, eval_every=2, evaluate=lambda _: {"score": 7}, progress=True)
+    lines = capsys.readouterr().err.splitlines()
+    assert [line.partition("score")[2] for line in lines] == [
+        "",
+        " 7",
+        " 7  (evaluated at step 2)",
+        " 7",
+    ]
