@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -32,6 +32,11 @@ class Source:
 
 def as_source(data: Any) -> Source:
     """From a pytree of arrays with a row for each example, or anything that indexes examples."""
+    if isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
+        raise EntrenarError(
+            f"Batches are drawn by index, and a {type(data).__name__} has none. Pass the data set "
+            "itself, before any loader, iterator or batching."
+        )
     indexed = _is_indexed(data)
     size = len(data) if indexed else trees.count_examples(data, "data")
     if size == 0:
@@ -86,6 +91,10 @@ def _take_rows(arrays: PyTree, rows: np.ndarray) -> PyTree:
 
 
 def _as_arrays(example: Any) -> PyTree:
+    if example is None:
+        raise EntrenarError(
+            "An example is None, as a lazy filter leaves it. Remove such rows first."
+        )
     example = dict(example) if isinstance(example, Mapping) else example
     try:
         return jax.tree.map(np.asarray, example, is_leaf=lambda x: isinstance(x, list))

@@ -86,6 +86,8 @@ def test_a_file_larger_than_memory_is_never_loaded(tmp_path):
         ([{"text": "a"}, {"text": "b"}], "'text' .* Encode it as numbers"),
         ([{"x": [1, 2]}, {"x": [3]}], r"'x' is int64\[2\] in the first example"),
         ([{"x": 1}, {"x": 1.5}], "Pad and cast"),
+        ([{"x": 1}, None], "lazy filter"),
+        (iter([{"x": 1}]), "drawn by index"),
         ([{"x": 1}, {"y": 1}], "lacks a field"),
         ([{"x": [[1], [2, 3]]}] * 2, "unequal lengths"),
     ],

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from entrenar_jax.cli.printing import note, printable
+from entrenar_jax.cli.printing import as_argument, note, printable
 from entrenar_jax.errors import EntrenarError
 
 
@@ -47,7 +47,7 @@ def init(
         note(message)
     print(printable(f"Wrote {out}: {starter.summary}."))
     print(REVIEW)
-    print(printable(f"To train: {shlex.join(['entrenar-jax', 'train', str(out)])}"))
+    print(printable(f"To train: {shlex.join(['entrenar-jax', 'train', as_argument(out)])}"))
 
 
 def _write_new(path: Path, text: str) -> None:

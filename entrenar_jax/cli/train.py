@@ -9,7 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from entrenar_jax.cli.printing import describe_metrics, describe_privacy, note, printable
+from entrenar_jax.cli.printing import (
+    as_argument,
+    describe_metrics,
+    describe_privacy,
+    note,
+    printable,
+)
 from entrenar_jax.cli.signals import advising
 from entrenar_jax.errors import EntrenarError
 
@@ -55,7 +61,15 @@ def train(
         if folder is None:
             return ""
         sets = (word for override in overrides or () for word in ("--set", override))
-        words = ["entrenar-jax", "train", str(config_path), "--out", str(folder), *sets, "--resume"]
+        words = [
+            "entrenar-jax",
+            "train",
+            as_argument(config_path),
+            "--out",
+            str(folder),
+            *sets,
+            "--resume",
+        ]
         same_seed = "" if seed is None else " with the same --seed added"
         return f"To resume, run this{same_seed}: {shlex.join(words)}"
 

@@ -112,7 +112,7 @@ def _blocks(content: bytes, header: _Header, path: Path) -> Iterator[tuple[list[
                 continue
             if len(record) != width:
                 _trim(record, names, f"{path}, row {row}")
-            if spanned > 2:
+            if spanned > 1:
                 _check_quotes(record, header, f"{path}, row {row}")
             # Files that were joined end to end repeat their header.
             if record == names:
@@ -158,8 +158,13 @@ def _trim(record: list[str], names: list[str], where: str) -> None:
 
 def _check_quotes(record: list[str], header: _Header, where: str) -> None:
     """Two stray quotes are valid CSV, and would turn the rows between them into one cell."""
-    lines = header.delimiter.join(record).splitlines()
-    if len(record) > 2 and all(line.count(header.delimiter) == len(record) - 1 for line in lines):
+    mark, needed = header.delimiter, len(record) - 1
+    lines = [line for line in mark.join(record).splitlines() if line.strip(f"{mark} ")]
+    like_rows = sum(
+        line.rstrip(f"{mark} ").count(mark) <= needed <= line.count(mark) for line in lines
+    )
+    # Prose of a few lines can hold the right number of commas by chance.
+    if like_rows * needed >= 6 and like_rows > max(1, 0.8 * len(lines)):
         name = next(n for n, c in zip(header.names, record, strict=True) if c.splitlines()[1:])
         raise EntrenarError(
             f"{where}, column {name!r} opens a quote that takes in the next {len(lines) - 1} "

@@ -20,6 +20,9 @@ HISTORY = "metrics.jsonl"
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
 _START = "run.json"
+_LEDGER = Path(CHECKPOINTS, "ledger.json")
+# It tells who is among the held-out examples, so it lasts only as long as the run.
+HELD_OUT_DIGEST = Path(CHECKPOINTS, "held_out.secret")
 _VERSION = 1
 
 _FREE = {
@@ -63,6 +66,19 @@ def claim_folder(out: Path | None, name: str, config: Config, *, resume: bool) -
         yield folder
 
 
+def pin_held_out(folder: Path, digest: str) -> None:
+    """Refuses other held-out examples than the run began with. The loop checks the rest."""
+    file = folder / HELD_OUT_DIGEST
+    if not file.exists():
+        file.parent.mkdir(exist_ok=True)
+        write_whole(file, digest.encode(), owner_only=True)
+    elif file.read_bytes() != digest.encode():
+        raise EntrenarError(
+            f"The run in {folder} was evaluated on other data. Resume with the same data, or "
+            "choose another --out."
+        )
+
+
 def _is_finished(folder: Path, config: Config, resume: bool) -> bool:
     names = (SUMMARY, _START, WEIGHTS, REPORT, HISTORY, CHECKPOINTS, TENSORBOARD)
     found = [name for name in names if (folder / name).exists()]
@@ -74,6 +90,11 @@ def _is_finished(folder: Path, config: Config, resume: bool) -> bool:
         reason = f" but no {_START} to resume it from" if resume else ""
         raise EntrenarError(
             f"{folder} already holds a run ({found[0]}){reason}. Choose another --out{advice}."
+        )
+    if not finished and {*found} - {_START, CHECKPOINTS} and not (folder / _LEDGER).exists():
+        raise EntrenarError(
+            f"{folder} holds a run's results, but its {CHECKPOINTS} folder, which counts the "
+            "privacy spent, is gone. Put it back, or choose another --out."
         )
     what = str(folder / _START)
     start = strict_json.load((folder / _START).read_bytes(), what, _VERSION)
@@ -89,6 +110,8 @@ def _is_finished(folder: Path, config: Config, resume: bool) -> bool:
 
 def _differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
     if isinstance(old, dict) and isinstance(new, dict):
+        if path == ("data", "columns") and list(old) != list(new):
+            yield ".".join(path), list(old), list(new)
         for key in old | new:
             yield from _differences(old.get(key), new.get(key), (*path, key))
     elif old != new:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from entrenar_jax.experiment.export import Export, export_bytes
-from entrenar_jax.experiment.folder import HISTORY, REPORT, SUMMARY, WEIGHTS
+from entrenar_jax.experiment.folder import HELD_OUT_DIGEST, HISTORY, REPORT, SUMMARY, WEIGHTS
 from entrenar_jax.experiment.report.page import report_page
 from entrenar_jax.experiment.run import Experiment
 from entrenar_jax.files import write_whole
@@ -28,6 +28,7 @@ def write_outputs(
     write_whole(folder / WEIGHTS, export_bytes(export))
     summary = _summary(experiment, result, privacy)
     write_whole(folder / REPORT, report_page(name, summary, result.history))
+    (folder / HELD_OUT_DIGEST).unlink(missing_ok=True)
     write_whole(folder / SUMMARY, f"{json.dumps(summary, indent=2, allow_nan=False)}\n".encode())
 
 

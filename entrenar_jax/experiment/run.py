@@ -13,7 +13,7 @@ import optax
 
 from entrenar_jax.errors import EntrenarError, PrivacyWarning
 from entrenar_jax.experiment.examples import Examples, load_examples
-from entrenar_jax.experiment.folder import CHECKPOINTS, HISTORY, TENSORBOARD
+from entrenar_jax.experiment.folder import CHECKPOINTS, HISTORY, TENSORBOARD, pin_held_out
 from entrenar_jax.experiment.metrics import METRICS
 from entrenar_jax.experiment.optimizers import build_optimizer
 from entrenar_jax.experiment.plan import Plan, make_plan
@@ -23,10 +23,12 @@ from entrenar_jax.experiment.user_code import blamed_on
 from entrenar_jax.per_example.batch_statistics import checked_trace
 from entrenar_jax.privacy.record import CAVEATS, PrivacyRecord, make_record, with_caveats
 from entrenar_jax.random.keys import secure_key
+from entrenar_jax.sources import as_source
 from entrenar_jax.training.early_stopping import EarlyStopping
 from entrenar_jax.training.guard import Guard
 from entrenar_jax.training.logs import log_jsonl, log_tensorboard
 from entrenar_jax.training.loop import fit
+from entrenar_jax.training.replay import data_digest
 from entrenar_jax.training.result import FitResult
 
 
@@ -93,6 +95,8 @@ def run(experiment: Experiment, folder: Path, *, resume: bool) -> tuple[FitResul
     callbacks = [log_jsonl(folder / HISTORY)]
     if training.tensorboard:
         callbacks.append(log_tensorboard(folder / TENSORBOARD))
+    if held_out is not None:
+        pin_held_out(folder, data_digest(as_source(held_out)))
     result = fit(
         predictor.loss,
         predictor.network.init(),

@@ -101,6 +101,6 @@ def split_loss(result: Any, has_aux: bool) -> tuple[jax.Array, PyTree]:
         got = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
         raise EntrenarError(
             f"The loss must return a scalar, got {got}. It is called on one example, with no batch "
-            "axis; finish it with .sum() or .mean()."
+            "axis. If the data is batched already, undo that; otherwise end with .sum() or .mean()."
         )
     return value, aux

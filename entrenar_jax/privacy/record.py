@@ -25,7 +25,7 @@ CAVEATS = {
         "so the result is unprotected."
     ),
     "budget_exceeded": "The budget was not enforced, and epsilon exceeds it.",
-    "budget_spent": "A step was refused because it would have exceeded the budget.",
+    "budget_spent": "The budget ran out, so not all of the steps asked for were taken.",
     "batch_out_of_order": (
         "Steps were refused because batches were replayed or skipped. A second call of "
         "poisson_batches needs start_step=state.step."

@@ -1,10 +1,11 @@
-"""Checkpoints: a tree of arrays stored by orbax, with a manifest that vouches for each."""
+"""Checkpoints: a tree of arrays stored by orbax, with a manifest that vouches for its files."""
 
 import contextlib
 import errno
 import hashlib
 import logging
 import re
+import secrets
 import shutil
 from collections.abc import Generator, Mapping
 from pathlib import Path
@@ -34,8 +35,8 @@ def save(folder: Path, step: int, tree: PyTree, notes: Mapping[str, Any]) -> Pat
     """Adds a checkpoint to the folder, whole or not at all."""
     serial = 1 + max((int(p.name.partition("-")[0]) for p in newest_first(folder)), default=0)
     path, partial = folder / f"{serial:04}-step-{step}", folder / _PARTIAL
-    arrays = [(name, _on_host(leaf)) for name, leaf in trees.named_leaves(tree)]
-    listed = [{"name": name, "type": _type(x), "sha256": digest(x)} for name, x in arrays]
+    arrays = [(name, np.asarray(_raw(leaf))) for name, leaf in trees.named_leaves(tree)]
+    listed = [{"name": name, "type": type_of(x)} for name, x in arrays]
     shutil.rmtree(partial, ignore_errors=True)
     with explaining_failure(folder), contextlib.ExitStack() as cleanup:
         cleanup.callback(shutil.rmtree, partial, ignore_errors=True)
@@ -44,9 +45,14 @@ def save(folder: Path, step: int, tree: PyTree, notes: Mapping[str, Any]) -> Pat
             # orbax refuses an empty array.
             stored = {str(i): x for i, (_, x) in enumerate(arrays) if x.size}
             orbax.save((partial / _ARRAYS).resolve(), stored)
+        # orbax puts the folder's absolute path in this marker.
+        (partial / _ARRAYS / "commit_success.txt").write_text("saved\n")
         for file in partial.rglob("*"):
             sync(file)
-        documents.write(partial / _MANIFEST, {**notes, "step": step, "arrays": listed})
+        files = [file for file in partial.rglob("*") if file.is_file()]
+        hashes = {file.relative_to(partial).as_posix(): _file_digest(file) for file in files}
+        manifest = {**notes, "step": step, "arrays": listed, "files": hashes}
+        documents.write(partial / _MANIFEST, manifest)
         partial.rename(path)
         sync(folder)
     return path
@@ -65,26 +71,30 @@ def explaining_failure(folder: Path) -> Generator[None]:
 
 
 def restore(path: Path, like: PyTree) -> tuple[PyTree, dict[str, Any]]:
-    """The stored tree and notes. Raises `DamagedError` unless every byte is as it was saved."""
+    """The stored tree and notes.
+
+    Raises `DamagedError` only where the bytes show damage. Any other failure may pass, and must not
+    make a run give up a good checkpoint.
+    """
     notes = documents.read(path / _MANIFEST)
+    for name, expected in notes["files"].items():
+        if not (path / name).is_file() or _file_digest(path / name) != expected:
+            raise DamagedError(f"{path} is damaged")
     leaves, treedef = jax.tree.flatten(like)
     wanted = [(name, jax.eval_shape(_raw, leaf)) for name, leaf in trees.named_leaves(like)]
-    _require_same(path, notes["arrays"], [(name, _type(x)) for name, x in wanted])
-    try:
-        with _checkpointer() as orbax:
-            stored = orbax.restore((path / _ARRAYS).resolve())
-        arrays = [
-            np.asarray(stored[str(i)]) if x.size else np.zeros(x.shape, x.dtype)
-            for i, (_, x) in enumerate(wanted)
-        ]
-    except (MemoryError, PermissionError):
-        raise
-    except Exception:  # Damage surfaces from several layers of orbax, as errors of many kinds.
-        raise DamagedError(f"{path} is damaged") from None
-    for array, listed in zip(arrays, notes["arrays"], strict=True):
-        if (_type(array), digest(array)) != (listed["type"], listed["sha256"]):
-            raise DamagedError(f"{path} is damaged")
+    _require_same(path, notes["arrays"], [(name, type_of(x)) for name, x in wanted])
+    with _checkpointer() as orbax:
+        stored = orbax.restore((path / _ARRAYS).resolve())
+    arrays = [
+        np.asarray(stored[str(i)]) if x.size else np.zeros(x.shape, x.dtype)
+        for i, (_, x) in enumerate(wanted)
+    ]
     return treedef.unflatten(map(_like, arrays, leaves)), notes
+
+
+def set_aside(path: Path) -> None:
+    """Keeps a damaged checkpoint from being tried again, or removed."""
+    path.rename(path.with_name(f"{path.name}.damaged-{secrets.token_hex(2)}"))
 
 
 def remove_others(folder: Path, *kept: Path | None) -> None:
@@ -97,6 +107,11 @@ def digest(array: Any) -> str:
     return hashlib.sha256(
         np.ascontiguousarray(_raw(array)).reshape(-1).view(np.uint8).data
     ).hexdigest()
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _require_same(path: Path, listed: list[dict[str, str]], wanted: list[tuple[str, str]]) -> None:
@@ -117,7 +132,7 @@ def _require_same(path: Path, listed: list[dict[str, str]], wanted: list[tuple[s
     )
 
 
-def _type(x: Any) -> str:
+def type_of(x: Any) -> str:
     return f"{x.dtype.name}{list(x.shape)}"
 
 
@@ -127,10 +142,6 @@ def _is_key(x: Any) -> bool:
 
 def _raw(x: jax.Array) -> jax.Array:
     return jax.random.key_data(x) if _is_key(x) else x
-
-
-def _on_host(x: jax.Array) -> np.ndarray:
-    return np.asarray(_raw(x))
 
 
 def _like(array: np.ndarray, leaf: jax.Array) -> jax.Array:

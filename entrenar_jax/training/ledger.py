@@ -43,6 +43,7 @@ class Ledger:
         self._secret: dict[str, Any] | None = None
         self._newest: Path | None = None
         self._key_id: str | None = None
+        self._damaged: list[Path] = []
         is_used = any((folder / name).exists() for name in (_LEDGER, _SECRET))
         if is_used or checkpoints.newest_first(folder):
             if not resume:
@@ -67,8 +68,9 @@ class Ledger:
             ) from None
         for name, then in entries["settings"].items():
             if settings.get(name) != then:
+                cause = "The data has changed. " * (name == "num_examples")
                 raise EntrenarError(
-                    f"The run in {self._folder} has {name} = {then}, and this one has "
+                    f"{cause}The run in {self._folder} has {name} = {then}, and this one has "
                     f"{settings.get(name)}. Its data, length and privacy settings are fixed. "
                     "Resume with the same ones, or choose a new folder."
                 )
@@ -93,9 +95,15 @@ class Ledger:
                 restored = checkpoints.restore(path, like)
             except DamagedError as error:
                 warnings.warn(f"{error}, and is passed over.", PrivacyWarning, stacklevel=5)
+                self._damaged.append(path)
             else:
                 self._newest, self._key_id = path, restored[1]["key_id"]
                 return restored
+        if self.steps_charged:
+            raise EntrenarError(
+                f"No checkpoint in {self._folder} is intact. Put them back, or choose a new folder "
+                f"and count this run's {self.steps_charged} steps as spent."
+            )
         return None
 
     def choose_key(
@@ -141,6 +149,8 @@ class Ledger:
         """Adds a checkpoint, and keeps the one before it."""
         notes = {**notes, "key_id": self._key_id, "ledger": self._entries}
         before, self._newest = self._newest, checkpoints.save(self._folder, step, tree, notes)
+        while self._damaged:
+            checkpoints.set_aside(self._damaged.pop())
         checkpoints.remove_others(self._folder, before, self._newest)
 
     def _write(self, name: str, content: dict[str, Any]) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import platform
+import re
 from importlib import metadata
 from pathlib import Path
 
@@ -16,7 +17,8 @@ from entrenar_jax.sources import Source
 from entrenar_jax.training.checkpoints import digest
 
 _PACKAGES = ("entrenar-jax", "jax", "jaxlib", "numpy", "scipy")
-_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NPROC", "PJRT_NPROC")
+_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT", "NPROC", "PJRT_", "ONEDNN_", "DNNL_", "NVIDIA_TF32")
+_COMPILER_OPTIONS = re.compile("optimiz|effort|fitting")
 _CPU_FACTS = ("model name", "flags", "cache size", "Features", "CPU part")
 _READ_BYTES = 16 << 20
 
@@ -47,7 +49,10 @@ def program_digest(program: jax.stages.Traced) -> str | None:
     facts = (
         [digests[id(x)] for x in closed_over],
         [_version(name) for name in _PACKAGES],
-        [os.environ.get(name) for name in _VARIABLES],
+        sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES)),
+        sorted(
+            str(item) for item in jax.config.values.items() if _COMPILER_OPTIONS.search(item[0])
+        ),
         [(device.device_kind, device.client.platform_version) for device in jax.devices()],
         _processor(),
     )

@@ -97,6 +97,11 @@ class Run:
         if restored := ledger.restore(snapshot.pack(self._carry, self._best, self._trainable)):
             tree, notes = restored
             snapshot.require_same_frozen(notes["frozen"], self._frozen)
+            if notes["best_by"] != self._best_by():
+                raise EntrenarError(
+                    f"This run keeps its best weights by {notes['best_by']}. Resume with that "
+                    "metric, mode and min_delta."
+                )
             self._carry, self._best = snapshot.unpack(tree, self._carry, self._trainable)
             self._history, self._status = notes["history"], notes["status"]
         if self._status != "running":
@@ -122,7 +127,6 @@ class Run:
                 warnings.warn(CAVEATS["weak_key"], PrivacyWarning, stacklevel=3)
             with Interruptions(wanted=self._ledger is not None) as interruptions:
                 self._train(progress, interruptions)
-                self._save()
         if self._ledger:
             self._ledger.forget_key()
         best_step, _ = self._review()
@@ -146,6 +150,7 @@ class Run:
         ):
             if start >= end:
                 show(start, self._report(start, end))
+                self._save()
             for steps, batches in supply:
                 step, count = steps.stop, np.int32(len(steps))
                 self._carry, token = self._advance(
@@ -155,13 +160,15 @@ class Run:
                 jax.block_until_ready(waited)
                 waited, every = token, job.timetable.checkpoint_every
                 is_row = job.timetable.is_row(step) or step == end
-                show(step, self._report(step, end) if is_row else None)
-                if self._status != "running":
-                    return
+                row = self._report(step, end) if is_row else None
                 is_late = every is None and time.monotonic() > self._next_save
                 is_stopping = interruptions.pending is not None
-                if is_stopping or is_late or is_due(step, every):
+                # Before printing, as Ctrl-C may have closed the pipe.
+                if self._status != "running" or is_stopping or is_late or is_due(step, every):
                     self._save()
+                show(step, row)
+                if self._status != "running":
+                    return
                 if is_stopping:
                     interruptions.deliver()
 
@@ -228,8 +235,13 @@ class Run:
         if self._ledger is None:
             return
         step, started = int(self._state.step), time.monotonic()
-        self._ledger.charge(step + int(self._state._extra_steps))
-        notes = {"status": self._status, "history": self._history, "frozen": self._frozen}
+        self._ledger.charge(self._steps_charged())
+        notes: dict[str, Any] = {
+            "status": self._status,
+            "history": self._history,
+            "frozen": self._frozen,
+        }
+        notes["best_by"] = self._best_by()
         self._ledger.save(step, snapshot.pack(self._carry, self._best, self._trainable), notes)
         now = time.monotonic()
         self._next_save = now + max(_SAVE_SECONDS, (now - started) / _SAVE_SHARE)
@@ -265,6 +277,10 @@ class Run:
         if model.model_state is None:
             return self._job.evaluate(params)
         return self._job.evaluate(params, model.model_state)
+
+    def _best_by(self) -> list[Any] | None:
+        rule = self._job.early_stopping
+        return [rule.metric, rule.mode, float(rule.min_delta)] if rule else None
 
     def _review(self) -> tuple[int | None, bool]:
         rule = self._job.early_stopping

@@ -2,7 +2,11 @@
 
 import signal
 import threading
+import time
 from typing import Any, Self
+
+# Programs such as GNU timeout signal both a process and its group.
+_ECHO_SECONDS = 1
 
 
 class Interruptions:
@@ -11,6 +15,7 @@ class Interruptions:
     def __init__(self, wanted: bool) -> None:
         self._wanted = wanted and threading.current_thread() is threading.main_thread()
         self._handlers: dict[int, Any] = {}
+        self._since = 0.0
         self.pending: int | None = None
 
     def __enter__(self) -> Self:
@@ -26,8 +31,10 @@ class Interruptions:
             self.deliver()
 
     def _receive(self, number: int, _: Any) -> None:
-        again, self.pending = self.pending is not None, number
-        if again:
+        first, self.pending = self.pending is None, number
+        if first:
+            self._since = time.monotonic()
+        elif time.monotonic() - self._since > _ECHO_SECONDS:
             self.deliver()
 
     def deliver(self) -> None:

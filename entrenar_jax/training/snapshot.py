@@ -8,7 +8,7 @@ import jax
 
 from entrenar_jax import trees
 from entrenar_jax.errors import EntrenarError
-from entrenar_jax.training.checkpoints import digest
+from entrenar_jax.training.checkpoints import digest, type_of
 from entrenar_jax.training.state import TrainState
 from entrenar_jax.training.stepper import Carry
 from entrenar_jax.trees import PyTree
@@ -73,7 +73,7 @@ def unpack(tree: dict[str, Any], like: Carry, trainable: list[bool]) -> tuple[Ca
 
 def frozen_digests(state: TrainState, trainable: list[bool]) -> dict[str, str]:
     frozen = trees.select(trees.named_leaves(state._params), [not flag for flag in trainable])
-    return {name: f"{x.dtype.name}{list(x.shape)} {digest(x)}" for name, x in frozen}
+    return {name: f"{type_of(x)} {digest(x)}" for name, x in frozen}
 
 
 def require_same_frozen(then: Mapping[str, str], now: Mapping[str, str]) -> None:

@@ -163,6 +163,10 @@ def test_a_signal_ends_with_a_command_that_resumes_to_the_unbroken_runs_bytes(
     assert "or add --resume" in train("--out", "it's here").err
     other_data = sets("data.train=test.csv", "data.test=train.csv")
     assert train("--out", "it's here", "--resume", *other_data).status == 1
+    Path("fewer.csv").write_text("".join(Path("test.csv").read_text().splitlines(True)[:-1]))
+    fewer = sets("model={name: linear}", "data.test=fewer.csv")
+    refused = train("--out", "it's here", "--resume", *fewer)
+    assert "evaluated on other data" in refused.err
     assert files("it's here") == before
 
     advice, command = outcome.err.splitlines()[-1].split(": entrenar-jax ")

@@ -123,3 +123,16 @@ def test_unpacking_stops_at_a_limit(read, monkeypatch, limit, unit):
     # The damaged end would be the error, if it were reached.
     with pytest.raises(EntrenarError, match=f"more than 1,000 {unit}"):
         read(gzip.compress(b"\n" * 2**24)[:-9])
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["age,city,y", '9,"tall,0', *["1,a,0"] * 9, "", "1,a,0,", '7,5",1'],
+        ["city,age", '"tall,0', *["a,1"] * 9, '5",1'],
+        ["age,city,y,z", '9,"tall,0,0', '7,5",1,1'],
+    ],
+)
+def test_one_stray_quote_does_not_swallow_the_rows_up_to_the_next(read, lines):
+    with pytest.raises(EntrenarError, match="opens a quote that takes in"):
+        read("\n".join(lines))

@@ -81,3 +81,16 @@ def test_a_resume_may_change_how_often_it_saves(begun, adult_config):
     assert check_folder(begun, config, resume=True) is False
     (begun / "summary.json").touch()
     assert check_folder(begun, config, resume=True) is True
+
+
+def test_results_whose_ledger_is_gone_are_not_started_again(begun, adult_config):
+    (begun / "metrics.jsonl").write_text("{}\n")
+    with pytest.raises(EntrenarError, match="counts the privacy spent, is gone"):
+        check_folder(begun, adult_config(), resume=True)
+
+
+def test_a_resume_with_the_columns_in_another_order_is_refused(begun, adult_config):
+    config = adult_config()
+    data = config.data.model_copy(update={"columns": dict(reversed(config.data.columns.items()))})
+    with pytest.raises(EntrenarError, match=r"began with data\.columns = "):
+        check_folder(begun, config.model_copy(update={"data": data}), resume=True)

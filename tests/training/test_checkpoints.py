@@ -160,13 +160,15 @@ def test_no_noise_meets_two_gradients_even_if_one_closed_over_number_changes(tmp
     assert not np.isin(list(changed.values()), list(first.values())).any()
 
 
-@pytest.mark.parametrize("change", ["optimizer", "flags", "version", "no key"])
+@pytest.mark.parametrize("change", ["optimizer", "flags", "option", "version", "no key"])
 def test_lost_steps_that_cannot_be_replayed_are_charged_within_the_budget(
     folder, change, monkeypatch
 ):
     options = {"optimizer": optax.adam(0.2)} if change == "optimizer" else {}
     if change == "flags":
         monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=true")
+    elif change == "option":
+        monkeypatch.setattr(type(jax.config), "values", {"jax_optimization_level": "O0"})
     elif change == "version":
         monkeypatch.setattr("importlib.metadata.version", lambda name: "99")
     elif change == "no key":
@@ -238,34 +240,42 @@ def test_every_kind_of_array_comes_back(tmp_path):
     chex.assert_trees_all_equal(restored, {"odd/name.": tree["odd/name."]}, strict=True)
 
 
-def test_damage_to_any_file_is_found_or_harmless(tmp_path):
-    tree = {"w": jnp.asarray(np.random.default_rng(0).normal(size=5000), np.float32)}
-    path, found = checkpoints.save(tmp_path, 0, tree, {}), 0
+def test_damage_to_any_file_is_found(tmp_path):
+    tree = {"w": jnp.arange(5000.0)}
+    path = checkpoints.save(tmp_path, 0, tree, {})
+    assert len(contents(path)) > 3
     for file, data in contents(path).items():
         middle = len(data) // 2
-        for damaged in (data[:middle], data[:middle] + b"7" + data[middle + 1 :]):
+        for damaged in (data[:middle], data[:middle] + b"\xff\x07" + data[middle + 2 :]):
             file.write_bytes(damaged)
-            try:
-                chex.assert_trees_all_equal(checkpoints.restore(path, tree)[0], tree)
-            except documents.DamagedError:
-                found += 1
+            with pytest.raises(documents.DamagedError):
+                checkpoints.restore(path, tree)
         file.write_bytes(data)
-    assert found >= 4
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(folder, unbroken):
     shutil.rmtree(checkpoints.newest_first(folder)[0] / "arrays")
     with pytest.warns(ej.PrivacyWarning, match="step-8 is damaged, and is passed over|seeded"):
         assert_same(fit(folder, resume=True), unbroken)
+    assert len(list(folder.glob("*-step-8.damaged*"))) == 1
 
 
-def test_with_every_checkpoint_gone_the_run_starts_again_and_pays_for_what_it_released(folder):
+def test_with_no_checkpoint_intact_what_was_released_is_not_forgotten(folder):
     for path in checkpoints.newest_first(folder):
         shutil.rmtree(path)
-    with pytest.warns(ej.PrivacyWarning, match="10 steps were lost"):
-        result = fit(folder, resume=True)
-    assert (result.privacy.steps, result.privacy.events[0]["steps"]) == (2, 12)
-    assert "weak_key" in caveats(result.state)
+    with pytest.raises(ej.EntrenarError, match="count this run's 10 steps as spent"):
+        fit(folder, resume=True)
+
+
+def test_a_passing_failure_to_read_is_not_taken_for_damage(folder, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    before = contents(folder)
+    monkeypatch.setattr("orbax.checkpoint.Checkpointer.restore", fail)
+    with pytest.raises(OSError, match="Input/output"):
+        fit(folder, resume=True)
+    assert contents(folder) == before
 
 
 @pytest.mark.parametrize(
@@ -310,6 +320,7 @@ def test_a_signal_saves_first(tmp_path, number, error):
     def interrupt(result):
         if result.state.step == 5:
             signal.raise_signal(number)
+            signal.raise_signal(number)  # As GNU timeout does.
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     handler = signal.getsignal(number)
@@ -327,7 +338,7 @@ def test_ordinary_training_resumes_with_its_average_best_weights_and_logs(tmp_pa
             "batch_size": 7,
             "log_every": 3,
             "eval_every": 2,
-            "evaluate": lambda params: {"gap": abs(params["b"] - 0.7)},
+            "evaluate": lambda params: {"gap": abs(params["w"] - PARAMS["w"]).sum()},
             "early_stopping": ej.EarlyStopping("gap", mode="min", patience=9),
             "average_decay": 0.5,
             "checkpoint_every": 5,
@@ -336,6 +347,9 @@ def test_ordinary_training_resumes_with_its_average_best_weights_and_logs(tmp_pa
 
     expected = fit(tmp_path / "a", **options("a.jsonl"))
     crashed(tmp_path / "b", 9, **options("b.jsonl"))
+    flipped = {"early_stopping": ej.EarlyStopping("gap", mode="max")}
+    with pytest.raises(ej.EntrenarError, match="keeps its best weights by"):
+        fit(tmp_path / "b", resume=True, **options("b.jsonl") | flipped)
     result = fit(tmp_path / "b", resume=True, **options("b.jsonl"))
     assert_same(result, expected)
     assert result.best_step == expected.best_step <= 5
