@@ -151,7 +151,7 @@ def test_another_seed_gives_other_weights(seeded, train):
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_ends_with_a_command_that_resumes_to_the_unbroken_runs_bytes(
-    cli, train, seeded, signal_at_step, files, number, status
+    cli, train, seeded, small_config, signal_at_step, files, number, status
 ):
     signal_at_step(number, 7)
     outcome = train("--seed", SEED, "--out", "it's here", *sets("model={name: linear}"))
@@ -163,8 +163,9 @@ def test_a_signal_ends_with_a_command_that_resumes_to_the_unbroken_runs_bytes(
     assert "or add --resume" in train("--out", "it's here").err
     other_data = sets("data.train=test.csv", "data.test=train.csv")
     assert train("--out", "it's here", "--resume", *other_data).status == 1
-    Path("fewer.csv").write_text("".join(Path("test.csv").read_text().splitlines(True)[:-1]))
-    fewer = sets("model={name: linear}", "data.test=fewer.csv")
+    rows = (small_config.parent / "test.csv").read_text().splitlines(keepends=True)
+    Path("fewer.csv").write_text("".join(rows[:-1]))
+    fewer = sets("model={name: linear}", f"data.test={Path.cwd() / 'fewer.csv'}")
     refused = train("--out", "it's here", "--resume", *fewer)
     assert "evaluated on other data" in refused.err
     assert files("it's here") == before
