@@ -183,12 +183,13 @@ class Run:
         before = self._history[-1]["step"] if self._history else 0
         if job.privacy is None and step > before and "train_loss" not in row:
             row["train_loss"] = history.number(float(self._carry.loss_sum) / (step - before))
-            self._carry = self._carry._replace(loss_sum=jnp.float32(0))
+            self._carry = self._carry._replace(loss_sum=jax.device_put(np.float32(0)))
         self._history.append(row)
         self._metrics = None
         if step >= end:
             self._status = "finished"
-            self._set(with_flags(self._state, int(Flag.BUDGET_SPENT) * (end < job.steps)))
+            if end < job.steps:
+                self._set(with_flags(self._state, int(Flag.BUDGET_SPENT)))
         if job.evaluate and (self._status != "running" or is_due(step, job.timetable.eval_every)):
             self._add_evaluation(row)
         if self._status == "running" and self._review()[1]:
