@@ -4,14 +4,19 @@ import json
 import math
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from entrenar_jax.cli.printing import describe_metrics, describe_privacy, note
 from entrenar_jax.errors import EntrenarError
 
+if TYPE_CHECKING:
+    from entrenar_jax.experiment.examples import Examples
+    from entrenar_jax.experiment.export import Export
+
 _VERSION = 1
+_CATEGORIES_SHOWN = 5
 
 _Export = Annotated[
     Path, typer.Argument(metavar="MODEL", help="A run's folder, or its model.safetensors.")
@@ -45,6 +50,7 @@ def predict(
         check_destination(out, data)
     export = load_export(export_path, function)
     examples, rows = read_examples(export.predictor.data, data, need_label=False)
+    _warn(export, examples)
     pieces = predictions_csv(export, examples.features, rows)
     if out is None:
         sys.stdout.buffer.writelines(pieces)
@@ -73,6 +79,7 @@ def evaluate(
 
     export = load_export(export_path, function)
     examples, rows = read_examples(export.predictor.data, data, labels=labels, need_label=True)
+    _warn(export, examples)
     count = int(export.predictor.labelled(examples).sum())
     if not count:
         raise EntrenarError(
@@ -93,3 +100,23 @@ def evaluate(
     else:
         print(f"On {count:,} examples, {describe_metrics(metrics)}")
         print(*describe_privacy("The model's privacy", record), sep="\n")
+
+
+def _warn(export: "Export", examples: "Examples") -> None:
+    """Says what would make the results wrong without making them fail."""
+    from entrenar_jax.experiment.examples import count_unread
+
+    data, total = export.predictor.data, len(examples.label)
+    unread = count_unread(data, examples)
+    for name, column in (data.columns or {}).items():
+        if 2 * unread[name] <= total:
+            continue
+        problem = "hold no number"
+        if listed := column.categories:
+            shown = ", ".join(map(repr, listed[:_CATEGORIES_SHOWN]))
+            more = ", ..." * (len(listed) > _CATEGORIES_SHOWN)
+            problem = f"are missing or match none of its categories ({shown}{more})"
+        note(
+            f"Warning: In column {name!r}, {unread[name]:,} of {total:,} cells {problem}. The "
+            "model takes them for missing, so check how they are written."
+        )

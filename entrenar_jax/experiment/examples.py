@@ -103,11 +103,17 @@ def input_shape(data: Data) -> tuple[int, ...]:
     """The shape of one example as the model gets it."""
     if data.array is not None:
         return tuple(data.array.shape)
-    widths = (
-        len(c.categories) + 1 if c.categories else 2 + len(c.bin_edges) + bool(c.bin_edges)
-        for c in (data.columns or {}).values()
-    )
-    return (sum(widths),)
+    return (sum(map(_width, (data.columns or {}).values())),)
+
+
+def count_unread(data: Data, examples: Examples) -> dict[str, int]:
+    """How many of each column's cells are missing or unlisted. Never for training examples."""
+    counts, start = {}, 0
+    for name, column in (data.columns or {}).items():
+        flag = start + (len(column.categories) if column.categories else 1)
+        counts[name] = int(np.count_nonzero(examples.features[:, flag]))
+        start += _width(column)
+    return counts
 
 
 def prepare(data: Data, features: Any) -> "jax.Array":
@@ -165,6 +171,12 @@ def split(records: Records, data: Data, share: float) -> tuple[np.ndarray, np.nd
     train, test = np.flatnonzero(~held), np.flatnonzero(held)
     _check_against(records, test, data, unlisted_allowed=RARE - 1)
     return train, test
+
+
+def _width(column: Column) -> int:
+    if column.categories:
+        return len(column.categories) + 1
+    return 2 + len(column.bin_edges) + bool(column.bin_edges)
 
 
 def _listed(values: Any, column: Column) -> np.ndarray:

@@ -92,3 +92,18 @@ def test_images_train_a_cnn_and_are_evaluated_with_a_label_file(cli, small_confi
         "dark",
         "light",
     ] * 32
+
+
+@pytest.mark.parametrize("command", ["predict", "evaluate"])
+def test_a_column_that_is_mostly_unread_gets_a_warning(cli, classifier, command):
+    def warnings(rows):
+        Path("a.csv").write_text(f"x,kind,y\n{rows}")
+        outcome = cli(command, classifier, "a.csv")
+        assert outcome.status == 0
+        return [line for line in outcome.err.splitlines() if line.startswith("Warning")]
+
+    assert warnings("1,a,low\n,c,low\n") == []
+    (warning,) = warnings("1,c,low\n2,,low\n3,a,low\n")
+    assert "'kind', 2 of 3 cells are missing or match none of its categories ('a', 'b')" in warning
+    (warning,) = warnings("one,a,low\ntwo,b,low\n")
+    assert "'x', 2 of 2 cells hold no number" in warning
