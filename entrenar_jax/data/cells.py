@@ -5,7 +5,12 @@ import unicodedata
 from decimal import Context, Decimal
 
 # Not "none" or "-", which are real classes in many data sets.
-_MISSING = frozenset(["", "?", "na", "n/a", "nan", "null", "<na>", "#n/a"])
+_MISSING = frozenset(["", "?", "na", "n/a", "nan", "null", "<na>"])
+# A spreadsheet's errors, in any language: the forms of #N/A, then those like #DIV/0! and #NAME?.
+_ERROR = re.compile(
+    r"(?i:#(n/[abd]|nv|i/t|\u043d/\u0434|yok|hiányzik|není_k_dispozici))"
+    r"|#[¡¿]?[^\W\da-z]+(/0|/D)?[!?]"
+)
 # No leading zeros, because 007 is a code. No 1,234, which may be either of two numbers.
 _NUMBER = re.compile(
     r"[-+]?(?![1-9]\d{0,2},\d{3}$)(0|[1-9]\d{0,39})([.,]\d{0,40})?([eE][-+]?\d{1,2})?", re.ASCII
@@ -38,4 +43,4 @@ def loose(category: str) -> str:
 
 def is_missing(category: str) -> bool:
     """Whether a canonical category stands for no value."""
-    return category.lower() in _MISSING
+    return category.lower() in _MISSING or _ERROR.fullmatch(category) is not None

@@ -16,7 +16,13 @@ def category_indices(cells: Categories, categories: Sequence[str]) -> np.ndarray
     """Each cell's place in `categories`, or `len(categories)` where it is missing or unlisted."""
     places = {canonical(category): place for place, category in enumerate(categories)}
     near = {loose(category): place for category, place in places.items()}
-    found = [places.get(name, near.get(loose(name), len(categories))) for name in cells.names]
+    unlisted, caseless = len(categories), {}
+    for category, place in places.items():
+        caseless[category.casefold()] = unlisted if category.casefold() in caseless else place
+    found = [
+        places.get(name, near.get(loose(name), caseless.get(name.casefold(), unlisted)))
+        for name in cells.names
+    ]
     return np.array(found, np.int32)[cells.codes]
 
 

@@ -18,7 +18,7 @@ from entrenar_jax.errors import EntrenarError
 # Its functions are made at import, where a type checker cannot see them.
 pc: Any = pyarrow.compute
 
-_WORDS = {"true": "1", "false": "0", "#div/0!": "nan"}
+_WORDS = {"true": "1", "false": "0"}
 
 
 class Readings(NamedTuple):
@@ -107,6 +107,8 @@ def _readings(cells: Any, commas: bool) -> Readings:
     for pattern, plain in ((r"\p{Sc} ?|\x00", ""), (r"[\p{Zs}'’]", " "), ("−", "-")):
         text = pc.replace_substring_regex(text, pattern, plain)
     text = pc.utf8_trim_whitespace(text)
+    # The one error of a spreadsheet that has a digit: #DIV/0!, in any language.
+    text = pc.replace_substring_regex(text, r"^#.*/0!$", "")
     for word, number in _WORDS.items():
         text = pc.if_else(pc.equal(text, word), number, text)
     point = _with_mark(text, ".", ",")

@@ -217,7 +217,14 @@ def _numbers(table: Table, name: str, readings: Readings) -> np.ndarray | None:
 
 
 def _counts(table: Table, name: str) -> dict[str, int]:
-    return {text: n for text, n in table.categories(name).counts().items() if not is_missing(text)}
+    """Values that differ only in case are counted together, under their commonest spelling."""
+    counts, spellings = table.categories(name).counts(), {}
+    merged: dict[str, int] = {}
+    for text in sorted(counts, key=lambda text: (-counts[text], text)):
+        if not is_missing(text):
+            spelling = spellings.setdefault(text.casefold(), text)
+            merged[spelling] = merged.get(spelling, 0) + counts[text]
+    return merged
 
 
 def _common(counts: dict[str, int], table: Table) -> list[str]:

@@ -164,5 +164,6 @@ def _hashable(cells: Categories) -> np.ndarray:
 def _categories(table: Table, name: str, listed: list[str] | None) -> Categories:
     """A column in which every mark for a missing cell is "", unless the config lists that mark."""
     names, codes = table.categories(name)
-    kept = {canonical(category) for category in listed or ()}
-    return Categories(["" if is_missing(n) and n not in kept else n for n in names], codes)
+    kept = {canonical(category).casefold() for category in listed or ()}
+    names = ["" if is_missing(n) and n.casefold() not in kept else n for n in names]
+    return Categories(names, codes)

@@ -192,3 +192,11 @@ def test_an_existing_file_is_never_overwritten():
     with pytest.raises(EntrenarError, match="overwrites nothing"):
         init(path, "y", path)
     assert path.read_bytes() == before
+
+
+def test_errors_and_other_cases_of_a_word_make_no_class_or_category():
+    cells = (["ja", "ja", "Ja", "nein", "nein", "NEIN", "#NV", "#WERT!"] * COUNT)[:COUNT]
+    data = guessed(save(people() | {"smokes": cells, "y": cells})).data
+    assert data.label.classes == data.columns["smokes"].categories == ["ja", "nein"]
+    labels = np.concatenate([part.label for part in load_examples(data, Path())])
+    assert np.bincount(labels).tolist() == [189, 187, 124]

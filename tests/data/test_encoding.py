@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from entrenar_jax.data.cells import is_missing
 from entrenar_jax.data.encoding import category_indices, encode_categories, encode_numbers
 from entrenar_jax.data.numbers import read_numbers
 from entrenar_jax.data.table import Table
@@ -32,7 +33,7 @@ def test_an_edge_belongs_to_the_bin_above_it():
     np.testing.assert_array_equal(encoded[:, 2:], np.eye(3)[[0, 1, 2, 2]])
 
 
-@pytest.mark.parametrize("cell", ["?", "", "nan", "twelve", "#DIV/0!", "N/A", None])
+@pytest.mark.parametrize("cell", ["?", "", "nan", "twelve", "#DIV/0!", "#DEEL/0!", "N/A", None])
 def test_a_cell_that_is_no_number_sets_only_the_missing_flag(cell):
     encoded = encode_numbers(numbers(cell), (1, 9), log=True, edges=(5,))
     np.testing.assert_array_equal(encoded, [[0, 1, 0, 0]])
@@ -62,3 +63,14 @@ def test_spellings_of_one_category_match(cell, category):
 def test_codes_that_differ_stay_apart():
     codes = ["7", "007", "a", "A", "9007199254740992", "9007199254740993", "1,234", "1.234"]
     assert indices(codes, codes).tolist() == list(range(len(codes)))
+
+
+def test_case_is_ignored_where_that_leaves_one_category():
+    found = indices(["JA", "öl", "Ab", "AB", "ab"], ["ja", "ÖL", "ab", "AB"])
+    assert found.tolist() == [0, 1, 4, 3, 2]
+
+
+def test_a_spreadsheets_errors_are_missing_and_other_text_with_a_hash_is_not():
+    errors = "#N/A #n/a #NV #N/D #N/B #DIV/0! #¡DIV/0! #WERT! #VALUE! #¿NOMBRE? #ЗНАЧ! #Н/Д"
+    assert all(map(is_missing, errors.split()))
+    assert not any(map(is_missing, ["#", "#1", "#FFF", "#go!", "C#", "#1!"]))
