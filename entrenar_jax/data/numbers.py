@@ -106,7 +106,7 @@ def _readings(cells: Any, commas: bool) -> Readings:
     text = pc.ascii_lower(encoded.dictionary)
     for pattern, plain in ((r"\p{Sc} ?|\x00", ""), (r"[\p{Zs}'’]", " "), ("−", "-")):
         text = pc.replace_substring_regex(text, pattern, plain)
-    text = pc.utf8_trim_whitespace(text)
+    text = pc.replace_substring_regex(pc.utf8_trim_whitespace(text), " *%$", "")
     # The one error of a spreadsheet that has a digit: #DIV/0!, in any language.
     text = pc.replace_substring_regex(text, r"^#.*/0!$", "")
     for word, number in _WORDS.items():

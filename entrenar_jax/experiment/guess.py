@@ -34,6 +34,12 @@ _IDENTIFYING = re.compile(
     r"(?i:(\b|_)(id|uuid|guid|ssn|phone|e-?mail|name|address)([ _]?(no|number))?$|^id[ _])"
     r"|[a-z](Id|ID)$"
 )
+_DAY, _YEAR, _MONTH = r"[0-3]?\d", r"(19|20)?\d\d", r"[^\W\d_]{3,10}\.?"
+_DATE = re.compile(
+    rf"(\d{{4}}[-./][01]?\d[-./]{_DAY}|{_DAY}[-./] ?{_DAY}[-./] ?{_YEAR}"
+    rf"|{_DAY}-{_MONTH}-{_YEAR}|({_DAY}\.? {_MONTH}|{_MONTH} {_DAY},) (19|20)\d\d)"
+    r"(,?[ T]\d\d?:\d\d.*)?"
+)
 
 
 @dataclass
@@ -130,10 +136,12 @@ def _column(table: Table, name: str, readings: Readings) -> dict[str, Any]:
         if distinct == len(numbers) > _FEW_VALUES and _are_serial(numbers):
             raise _UnfitError("it looks like an ID, with another whole number in each row")
         return {}
+    if 2 * sum(count for text, count in counts.items() if _DATE.fullmatch(text)) > present:
+        raise _UnfitError("it holds dates. To use them, add a column of numbers, such as the year")
     common = [text for text in _common(counts, table) if len(text) <= _MAX_CATEGORY_LENGTH]
     common = common[:_MAX_CATEGORIES]
     if 2 * sum(counts[text] for text in common) < present:
-        raise _UnfitError("most of its values are rare, as IDs, dates and free text are")
+        raise _UnfitError("most of its values are rare, as IDs and free text are")
     return {"categories": sorted(common)}
 
 

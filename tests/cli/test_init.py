@@ -200,3 +200,14 @@ def test_errors_and_other_cases_of_a_word_make_no_class_or_category():
     assert data.label.classes == data.columns["smokes"].categories == ["ja", "nein"]
     labels = np.concatenate([part.label for part in load_examples(data, Path())])
     assert np.bincount(labels).tolist() == [189, 187, 124]
+
+
+def test_repeated_dates_are_left_out_and_percentages_are_numbers():
+    dates = ["0{}.03.2025", "2025-03-0{}", "3/{}/25", "{}-Mar-25", "{}. März 2025"]
+    dates += ["March {}, 2025", "2025-03-0{}T10:00:00Z"]
+    forms = {f"day{i}": form for i, form in enumerate(dates)} | {"share": "{}0%", "app": "1.2.{}"}
+    extra = {name: [form.format(i % 9 + 1) for i in range(COUNT)] for name, form in forms.items()}
+    data = guessed(save(people() | extra)).data
+    assert list(data.columns) == ["age", "pay", "city", "share", "app"]
+    assert data.columns["share"].bounds == [10, 90]
+    assert Path("c.yaml").read_text(encoding="utf-8").count("it holds dates") == len(dates)

@@ -31,6 +31,10 @@ def test_signs_currencies_exponents_and_booleans():
     assert read(cells) == [-2, 2, 2.5, 2.5, 20, 0.5, 5, 1, 0]
 
 
+def test_a_percentage_is_the_number_before_its_sign():
+    assert read(["12%", "12,5\u00a0% ", "-0.5 %"]) == [12, 12.5, -0.5]
+
+
 def test_printed_floats_come_back_exactly():
     rng = np.random.default_rng(0)
     values = (rng.normal(size=500) * 10.0 ** rng.integers(-30, 30, 500)).tolist()
@@ -68,7 +72,7 @@ def test_an_open_choice_is_refused_with_its_place(cells, options):
         read(["7", *cells], **options)
 
 
-@pytest.mark.parametrize("cell", ["12 kg", "12%", "(12)", "12-", "1,2,12", "１２", "0x12", "1_12"])
+@pytest.mark.parametrize("cell", ["12 kg", "1%2", "(12)", "12-", "1,2,12", "１２", "0x12", "1_12"])
 def test_digits_that_are_no_number_are_refused_and_not_quoted(cell):
     with pytest.raises(EntrenarError, match="row 2, column 'x' has digits") as error:
         read(["7", cell])
