@@ -59,7 +59,7 @@ def prepare_experiment(config: Config, base: Path, seed: int | None) -> Experime
     plan = make_plan(config, len(train.label), 0 if held_out is None else len(held_out.label))
     optimizer = build_optimizer(config.optimizer, plan.steps)
     if not predictor.model.is_built_in:
-        _check_gradient(predictor, train)
+        _check_gradient(predictor, train, private=plan.privacy is not None)
     if (stopping := config.training.early_stopping) and held_out is not None:
         _check_metric(stopping.metric, predictor, held_out)
     if not config.data.reviewed:
@@ -136,13 +136,28 @@ def _qualified(record: PrivacyRecord, config: Config) -> PrivacyRecord:
     return record if config.data.reviewed else with_caveats(record, "settings_from_data")
 
 
-def _check_gradient(predictor: Predictor, train: Examples) -> None:
+def _check_gradient(predictor: Predictor, train: Examples, *, private: bool) -> None:
     """Traces the user's model in both of its modes, on shapes alone."""
     example = Examples(*(np.zeros(column.shape[1:], column.dtype) for column in train))
     gradient, shapes = jax.grad(predictor.loss, allow_int=True), predictor.network.shapes
-    with blamed_on(predictor.model.name):
-        checked_trace(gradient, shapes, example, jax.random.key(0))
-        checked_trace(predictor.loss, shapes, example)
+    try:
+        with blamed_on(predictor.model.name):
+            checked_trace(gradient, shapes, example, jax.random.key(0))
+            checked_trace(predictor.loss, shapes, example)
+    except EntrenarError as error:
+        # The engine's own advice is for callers in Python.
+        if not str(error).startswith("The model computes batch statistics"):
+            raise
+        reason = (
+            "they would leak the examples. Use GroupNorm or LayerNorm"
+            if private
+            else "a config cannot train them. Use GroupNorm or LayerNorm, or train from Python "
+            "with ej.fit(..., model_state=...)"
+        )
+        raise EntrenarError(
+            f"The model {predictor.model.name} computes batch statistics, as BatchNorm does in "
+            f"training mode, and {reason}."
+        ) from None
 
 
 def _check_metric(metric: str, predictor: Predictor, held_out: Examples) -> None:

@@ -369,3 +369,22 @@ def test_the_fashion_mnist_config_plans_the_papers_run(cli):
     shown = cli("validate", "configs/fashion_mnist.yaml", *sets(*paths)).out
     assert "cnn, 26,010 parameters" in shown
     assert float(re.search(r"ε = (\S+),", shown)[1]) == pytest.approx(2.376, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["net:Net", "net:Linen"])
+def test_batch_norm_is_refused_with_advice_that_fits_the_run(cli, small_config, name):
+    linen = """
+import flax.linen as nn
+
+class Linen(nn.Module):
+    fault: str
+
+    @nn.compact
+    def __call__(self, x, train):
+        return nn.Dense(2)(nn.BatchNorm(use_running_average=not train)(x))
+"""
+    Path("net.py").write_text(NET + linen)
+    model = f"model={{name: '{name}', options: {{fault: norm}}}}"
+    ordinary = cli("validate", small_config, *sets(model, "privacy=null")).err
+    assert "GroupNorm or LayerNorm, or train from Python with ej.fit(..., model_state=" in ordinary
+    assert cli("validate", small_config, *sets(model)).err.endswith("GroupNorm or LayerNorm.\n")
