@@ -106,6 +106,11 @@ def _warn(export: "Export", examples: "Examples") -> None:
     """Says what would make the results wrong without making them fail."""
     from entrenar_jax.experiment.examples import count_unread
 
+    if export.code_changed:
+        note(
+            f"Warning: {export.predictor.model.name} no longer gives the outputs that it gave when "
+            "it was trained, so these results are another model's. Restore its code."
+        )
     data, total = export.predictor.data, len(examples.label)
     unread = count_unread(data, examples)
     for name, column in (data.columns or {}).items():

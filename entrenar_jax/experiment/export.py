@@ -16,6 +16,7 @@ from entrenar_jax.errors import EntrenarError
 from entrenar_jax.experiment.examples import encoding_of, from_encoding
 from entrenar_jax.experiment.folder import WEIGHTS
 from entrenar_jax.experiment.predictor import Predictor
+from entrenar_jax.experiment.probe import agree, probe
 from entrenar_jax.experiment.schema.model import Model
 from entrenar_jax.models.network import Weights
 from entrenar_jax.privacy import strict_json
@@ -27,21 +28,24 @@ _ENTRY = "entrenar_jax"
 
 @dataclass(frozen=True)
 class Export:
-    """A trained model, ready to run."""
+    """A trained model, ready to run. With `code_changed`, it is not as it was when it was saved."""
 
     predictor: Predictor
     weights: Weights
     privacy: PrivacyRecord
+    code_changed: bool = False
 
 
 def export_bytes(export: Export) -> bytes:
     """The export as a safetensors file."""
     tensors = {name: np.asarray(array, order="C") for name, array in export.weights.items()}
+    is_built_in = export.predictor.model.is_built_in
     about: dict[str, Any] = {
         "version": _VERSION,
         "model": export.predictor.model.model_dump(),
         "data": encoding_of(export.predictor.data),
         "privacy": export.privacy.to_dict(),
+        "probe": None if is_built_in else probe(export.predictor, export.weights),
     }
     about["sha256"] = _digest(about, tensors)
     # One entry: safetensors may write several in any order, and seeded runs repeat byte for byte.
@@ -68,7 +72,9 @@ def load_export(path: Path, function: str | None = None) -> Export:
         ) from None
     predictor = Predictor(_as_allowed(model, function, path), data, jax.random.key(0), Path())
     _check_shapes(tensors, predictor, path)
-    return Export(predictor, jax.device_put(tensors), privacy)
+    weights = jax.device_put(tensors)
+    changed = not (model.is_built_in or agree(about["probe"], probe(predictor, weights)))
+    return Export(predictor, weights, privacy, changed)
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -83,7 +89,9 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
                 )
             what = f"The description in {path}"
             about = strict_json.load(text, what, _VERSION)
-            strict_json.fields(about, what, ("version", "model", "data", "privacy", "sha256"))
+            strict_json.fields(
+                about, what, ("version", "model", "data", "privacy", "probe", "sha256")
+            )
             tensors = {name: file.get_tensor(name) for name in file.offset_keys()}
     except (safetensors.SafetensorError, OSError):
         raise EntrenarError(

@@ -229,6 +229,9 @@ def test_the_users_model_with_dropout_and_constants_resumes_and_is_evaluated_ali
     test = small_config.with_name("test.csv")
     outcome = cli("evaluate", "run", test, "--model", "net:Net", "--json")
     assert json.loads(outcome.out)["metrics"] == summary["metrics"]
+    assert "Warning" not in outcome.err
+    Path("net.py").write_text(NET.replace("nnx.tanh", "nnx.relu"))
+    assert "Warning: net:Net no longer gives" in cli("predict", "run", test, "--model=net:Net").err
 
 
 def test_unreviewed_settings_are_flagged_everywhere_and_nothing_need_be_held_out(train):

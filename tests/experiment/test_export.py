@@ -122,3 +122,13 @@ def test_a_newer_releases_encoding_is_not_guessed_at(monkeypatch):
 def test_a_folder_without_an_export_is_refused():
     with pytest.raises(EntrenarError, match=r"holds no model\.safetensors"):
         load_export(Path())
+
+
+@pytest.mark.parametrize(
+    ("edit", "changed"),
+    [("1.0001 * self.gain", False), ("1.1 * self.gain", True), ("jnp.nan * self.gain", True)],
+)
+def test_edited_code_is_noticed_and_rounding_is_not(edit, changed):
+    save("net:Net")
+    Path("net.py").write_text(CODE.replace("return self.gain", f"return {edit}"))
+    assert load_export(FILE, "net:Net").code_changed == changed
