@@ -70,8 +70,8 @@ def train(
             *sets,
             "--resume",
         ]
-        same_seed = "" if seed is None else " with the same --seed added"
-        return f"To resume, run this{same_seed}: {shlex.join(words)}"
+        same_seed = " (add the same --seed if no step was taken, or if your model has constants)"
+        return f"To resume, run this{same_seed * (seed is not None)}: {shlex.join(words)}"
 
     config, base = _load(config_path, overrides)
     if out is not None and check_folder(out, config, resume=resume):
@@ -79,7 +79,7 @@ def train(
         return
     with advising(how_to_resume(out)):
         from entrenar_jax.experiment.outputs import write_outputs
-        from entrenar_jax.experiment.run import prepare_experiment, run
+        from entrenar_jax.experiment.run import has_saved_key, prepare_experiment, run
 
         experiment = prepare_experiment(config, base, seed)
     with (
@@ -87,7 +87,9 @@ def train(
         advising(how_to_resume(folder)),
     ):
         note(_describe_plan(experiment.plan))
-        if seed is not None and not resume:
+        if seed is not None and has_saved_key(folder):
+            note("The run goes on from its checkpoint, whose saved key takes the place of --seed.")
+        elif seed is not None and not resume:
             note("With --seed the run repeats exactly, and is not secure.")
         result, privacy = run(experiment, folder, resume=resume)
         write_outputs(folder, config_path.stem, experiment, result, privacy)

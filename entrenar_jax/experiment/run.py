@@ -24,6 +24,7 @@ from entrenar_jax.per_example.batch_statistics import checked_trace
 from entrenar_jax.privacy.record import CAVEATS, PrivacyRecord, make_record, with_caveats
 from entrenar_jax.random.keys import secure_key
 from entrenar_jax.sources import as_source
+from entrenar_jax.training.checkpoints import newest_first
 from entrenar_jax.training.early_stopping import EarlyStopping
 from entrenar_jax.training.guard import Guard
 from entrenar_jax.training.logs import log_jsonl, log_tensorboard
@@ -122,6 +123,12 @@ def run(experiment: Experiment, folder: Path, *, resume: bool) -> tuple[FitResul
     )
     _check_finite(result, predictor)
     return result, _qualified(result.privacy, experiment.config)
+
+
+def has_saved_key(folder: Path) -> bool:
+    """Whether a resume in `folder` would find a key, and so pass over the one that it is given."""
+    saved = folder / CHECKPOINTS
+    return (saved / "secret.json").exists() and bool(newest_first(saved))
 
 
 def _keys(seed: int | None) -> tuple[jax.Array, jax.Array]:

@@ -136,6 +136,7 @@ def test_a_seeded_run_is_marked_and_its_outputs_keep_every_secret(seeded, small_
         "checkpoints",
     }
     assert "not secure" in outcome.err
+    assert "saved key" not in outcome.err
     assert "weak_key" in caveats(read_summary(folder))
     for content in [*files(folder).values(), (outcome.out + outcome.err).encode()]:
         for secret in (SEED, "train_loss", str(small_config.parent)):
@@ -172,7 +173,11 @@ def test_a_signal_ends_with_a_command_that_resumes_to_the_unbroken_runs_bytes(
 
     advice, command = outcome.err.splitlines()[-1].split(": entrenar-jax ")
     assert "the same --seed" in advice
-    assert cli(*shlex.split(command), "--seed", SEED).status == 0
+    # The saved key counts, with another seed or with none.
+    seed = ["--seed", "1"] if number == signal.SIGINT else []
+    resumed = cli(*shlex.split(command), *seed)
+    assert resumed.status == 0
+    assert ("saved key takes the place of --seed" in resumed.err) == bool(seed)
     for name in RESULTS:
         assert Path("it's here", name).read_bytes() == (seeded[0] / name).read_bytes(), name
 
