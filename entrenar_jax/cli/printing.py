@@ -46,4 +46,6 @@ def describe_privacy(heading: str, record: "PrivacyRecord") -> list[str]:
     else:
         charged = sum(event["steps"] for event in record.events)
         spent = f"ε = {round_up(record.epsilon):g}, δ = {record.delta} over {charged:,} steps"
+        if charged != record.steps:
+            spent += f" charged ({record.steps:,} applied)"
     return [f"{heading}: {spent}", *(printable(f"  - {c['message']}") for c in record.caveats)]

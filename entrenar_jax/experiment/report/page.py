@@ -68,8 +68,10 @@ def _privacy(summary: Summary) -> Element:
         items = (tag("li", caveat["message"]) for caveat in record["caveats"])
         parts += [tag("h3", "Caveats"), tag("ul", *items)]
     if record["budget"]:
-        facts = {
-            "Steps charged": f"{sum(event['steps'] for event in record['events']):,}",
+        charged = sum(event["steps"] for event in record["events"])
+        facts = {} if charged == record["steps"] else {"Steps applied": f"{record['steps']:,}"}
+        facts |= {
+            "Steps charged": f"{charged:,}",
             "Sample rate": f"{summary['sample_rate']:.4g}",
             "Noise multiplier": f"{summary['noise_multiplier']:g}",
             "Clip norm": f"{summary['config']['privacy']['max_grad_norm']:g}",
