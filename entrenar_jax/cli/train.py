@@ -5,7 +5,7 @@ Imports wait until they are needed, so that --help and a config's errors come at
 
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -22,6 +22,7 @@ from entrenar_jax.errors import EntrenarError
 if TYPE_CHECKING:
     from entrenar_jax.experiment.plan import Plan
     from entrenar_jax.experiment.schema.config import Config
+    from entrenar_jax.experiment.schema.optimizer import Optimizer
     from entrenar_jax.training.result import FitResult
 
 _ConfigPath = Annotated[
@@ -102,6 +103,7 @@ def validate(config_path: _ConfigPath, overrides: _Overrides = None) -> None:
     """Check a config, its data, model and optimizer, and show the plan. Nothing is trained."""
     config, base = _load(config_path, overrides)
 
+    from entrenar_jax.experiment.examples import input_shape
     from entrenar_jax.experiment.run import planned_record, prepare_experiment
 
     experiment = prepare_experiment(config, base, None)
@@ -110,7 +112,8 @@ def validate(config_path: _ConfigPath, overrides: _Overrides = None) -> None:
         "training examples": f"{plan.num_examples:,}",
         "held-out examples": f"{len(held_out.label):,}" if held_out else "none",
         "model": f"{config.model.name}, {experiment.predictor.num_parameters:,} parameters",
-        "optimizer": config.optimizer.name,
+        "input shape": str(input_shape(config.data)),
+        **_describe_optimizer(config.optimizer),
         "steps": f"{plan.steps:,} ({plan.steps * plan.batch_size / plan.num_examples:,.3g} epochs)",
         "evaluation": f"every {plan.eval_every:,} steps" if plan.eval_every else "none",
         "batch size": f"{plan.batch_size:,}{' (expected)' if plan.privacy else ''}",
@@ -121,7 +124,7 @@ def validate(config_path: _ConfigPath, overrides: _Overrides = None) -> None:
         lines["clip norm"] = f"{plan.privacy.max_grad_norm:g}"
     print(printable(f"{config_path} is valid."))
     for name, value in lines.items():
-        print(printable(f"  {name:<19}{value}"))
+        print(printable(f"  {name:<20}{value}"))
     print(*describe_privacy("Privacy to be spent", planned_record(experiment)), sep="\n")
 
 
@@ -132,6 +135,17 @@ def _load(path: Path, overrides: list[str] | None) -> tuple["Config", Path]:
     if shipped := shipped_config(path):
         note(f"{path} is not in this folder. Using the copy that ships with entrenar-jax.")
     return load_config(shipped or path, overrides or ()), Path() if shipped else path.parent
+
+
+def _describe_optimizer(optimizer: "Optimizer") -> dict[str, str]:
+    def listed(settings: dict[str, Any]) -> str:
+        return ", ".join(str(v) if key == "name" else f"{key} {v}" for key, v in settings.items())
+
+    settings = optimizer.model_dump()
+    schedule = settings.pop("schedule", {"name": "constant"})
+    clipping = {key: settings.pop(key) for key in ("clip_norm", "clip_value") if key in settings}
+    lines = {"optimizer": listed(settings), "schedule": listed(schedule)}
+    return lines | ({"optimizer clipping": listed(clipping)} if clipping else {})
 
 
 def _describe_plan(plan: "Plan") -> str:

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from entrenar_jax.errors import EntrenarError
 from entrenar_jax.experiment.document import Document, KeyPath, dotted, read_document
 from entrenar_jax.experiment.schema.config import CONFIG_VERSION, Config
+from entrenar_jax.experiment.schema.habits import HABITS
 from entrenar_jax.experiment.schema.section import Section
 
 _SHIPPED = Path(__file__).parent.parent / "configs"
@@ -61,6 +62,9 @@ def shipped_config(path: Path) -> Path | None:
 def nearest(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the closest valid name, or all of them if none is close."""
     valid = list(valid)
+    # Only among the sections, or within one that the advice is about.
+    if name in HABITS and {"training", "learning_rate", "chunk_size"}.intersection(valid):
+        return f"Use {HABITS[name]}."
     close = difflib.get_close_matches(name.lower(), valid, n=1)
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(valid)}."
 
@@ -79,7 +83,8 @@ def _describe(error: Any, document: Document) -> str:
     elif kind == "missing":
         problem = f"is required.{_HINTS.get(path, '')}"
     elif kind == "value_error":
-        problem = f"{context['error']}."
+        problem = str(context["error"])
+        problem += "" if problem.endswith("?") else "."
     else:
         rule = _RULES[kind].format(**context) if kind in _RULES else f"is invalid ({error['msg']})"
         problem = f"{rule}, got {_shown(error['input'])}.{_HINTS.get(path, '')}"

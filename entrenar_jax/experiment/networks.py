@@ -31,10 +31,10 @@ def build_network(
     """The network that `model` describes. The user's own code is looked for in `base` first."""
     if model.is_built_in:
         return linen_network(_built_in(model, input_shape, num_outputs), input_shape, key)
-    with blamed_on(model.name):
+    with blamed_on(model.name, input_shape):
         network = _users_own(model, input_shape, num_outputs, key, base)
 
-    @blamed_on(model.name)
+    @blamed_on(model.name, input_shape)
     def apply(weights: Weights, batch: jax.Array, key: jax.Array | None) -> jax.Array:
         outputs: Any = network.apply(weights, batch, key)
         shape, wanted = getattr(outputs, "shape", None), (len(batch), num_outputs)
@@ -46,7 +46,8 @@ def build_network(
             )
         return outputs.reshape(wanted)
 
-    return dataclasses.replace(network, init=blamed_on(model.name)(network.init), apply=apply)
+    init = blamed_on(model.name, input_shape)(network.init)
+    return dataclasses.replace(network, init=init, apply=apply)
 
 
 def _built_in(model: Model, shape: tuple[int, ...], num_outputs: int) -> nn.Module:

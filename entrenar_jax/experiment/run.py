@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from entrenar_jax.errors import EntrenarError, PrivacyWarning
-from entrenar_jax.experiment.examples import Examples, load_examples
+from entrenar_jax.experiment.examples import Examples, input_shape, load_examples
 from entrenar_jax.experiment.folder import CHECKPOINTS, HISTORY, TENSORBOARD, pin_held_out
 from entrenar_jax.experiment.metrics import METRICS
 from entrenar_jax.experiment.optimizers import build_optimizer
@@ -148,7 +148,7 @@ def _check_gradient(predictor: Predictor, train: Examples, *, private: bool) -> 
     example = Examples(*(np.zeros(column.shape[1:], column.dtype) for column in train))
     gradient, shapes = jax.grad(predictor.loss, allow_int=True), predictor.network.shapes
     try:
-        with blamed_on(predictor.model.name):
+        with blamed_on(predictor.model.name, input_shape(predictor.data)):
             checked_trace(gradient, shapes, example, jax.random.key(0))
             checked_trace(predictor.loss, shapes, example)
     except EntrenarError as error:

@@ -31,7 +31,7 @@ def import_function(name: str, base: Path) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def blamed_on(name: str) -> Generator[None]:
+def blamed_on(name: str, input_shape: tuple[int, ...] | None = None) -> Generator[None]:
     """Turns an exception into one line, with the last place in the user's code that it passed."""
     try:
         yield
@@ -47,8 +47,9 @@ def blamed_on(name: str) -> Generator[None]:
         if isinstance(error, SyntaxError):
             places, message = [(error.filename, error.lineno)], error.msg
         where = " at {}, line {}".format(*places[-1]) if places else ""
+        given = "" if input_shape is None else f", given inputs of shape {(1, *input_shape)},"
         raise EntrenarError(
-            f"The model {name} failed{where}: {type(error).__name__}: {message}"
+            f"The model {name}{given} failed{where}: {type(error).__name__}: {message}"
         ) from None
 
 

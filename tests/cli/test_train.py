@@ -400,3 +400,10 @@ class Linen(nn.Module):
     ordinary = cli("validate", small_config, *sets(model, "privacy=null")).err
     assert "GroupNorm or LayerNorm, or train from Python with ej.fit(..., model_state=" in ordinary
     assert cli("validate", small_config, *sets(model)).err.endswith("GroupNorm or LayerNorm.\n")
+
+
+def test_validate_shows_the_input_shape_the_schedule_and_the_clipping(cli, small_config):
+    options = sets("optimizer.schedule={name: step_decay, step_size: 5}", "optimizer.clip_norm=2")
+    shown = " ".join(cli("validate", small_config, *options).out.split())
+    for fact in ("input shape (5,)", "schedule step_decay, step_size 5", "clipping clip_norm 2"):
+        assert fact in shown

@@ -64,7 +64,7 @@ def test_a_lost_privacy_section_is_an_error(load, accident):
         ("epsilon", "epsilom", "line 3: privacy.epsilom is not a key. Did you mean epsilon?"),
         ("privacy", "Privacy", "line 2: Privacy is not a key. Did you mean privacy?"),
         ("bounds", "bound", "line 10: data.columns.age.bound is not a key. Did you mean bounds?"),
-        ("learning_rate", "lr", "line 13: optimizer.lr is not a key. Choose from: name, learning"),
+        ("learning_rate", "zz", "line 13: optimizer.zz is not a key. Choose from: name, learning"),
         ("delta: 1e-5", "epsilon: 8", "line 4: privacy.epsilon is repeated"),
         ("epsilon: 1", "epsilon: true", "line 3: privacy.epsilon must be a number, got true"),
         ("1e3", "true", "line 14: training.steps must be a whole number, got true"),
@@ -168,3 +168,19 @@ def test_every_key_is_documented(pytestconfig):
         page = (pytestconfig.rootpath / f"docs/{name}.md").read_text(encoding="utf-8")
         assert [key for key in section.model_fields if not re.search(rf"[`.]{key}[`.]", page)] == []
     assert len(sections) > 5
+
+
+@pytest.mark.parametrize(
+    ("override", "ending"),
+    [
+        ("optimizer.name=AdamW", "Did you mean adamw?"),
+        ("optimizer.betas=[0.9, 0.99]", "Use optimizer.beta1 and optimizer.beta2."),
+        ("optimizer.lr=1", "Use optimizer.learning_rate."),
+        ("lr=1", "Use optimizer.learning_rate."),
+        ("optimizer={name: optax.lion, lr: 1}", "Use optimizer.learning_rate."),
+        ("training.gradient_accumulation_steps=4", "training.batch_size for the whole batch."),
+    ],
+)
+def test_other_libraries_habits_point_to_our_keys(load, override, ending):
+    with pytest.raises(EntrenarError, match=f"{re.escape(ending)}$"):
+        load(overrides=[override])

@@ -70,6 +70,7 @@ def test_a_function_or_a_class_gets_the_options_and_what_else_it_asks_for(build)
         ("net:the_class", {}, "must return an instance of a Flax Linen or NNX module, got type"),
         ("net:raises", {}, "net.py, line 9: KeyError: 'width'"),
         ("net:Fixed", {"options": {"extra": 1}}, "net.py, line 16: TypeError: dot_general"),
+        ("net:Fixed", {"options": {"extra": 1}}, "given inputs of shape (1, 4), failed at"),
         ("net:linen", {"options": {"bais": 1}}, "unexpected keyword argument 'bais'"),
         ("net:linen", {"options": {"num_outputs": 1}}, "sets num_outputs, which is supplied"),
     ],

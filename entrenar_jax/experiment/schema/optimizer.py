@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from entrenar_jax.experiment.schema import optax_calls
+from entrenar_jax.experiment.schema.habits import HABITS
 from entrenar_jax.experiment.schema.section import Count, Decay, Positive, Section, _whole
 
 _ADAM = ("beta1", "beta2", "eps", "weight_decay", "amsgrad")
@@ -79,7 +80,9 @@ class _Named(Section):
     def _optax_arguments_are_nested(cls, values: Any) -> Any:
         if isinstance(values, dict) and str(values.get("name")).startswith("optax."):
             for key in values:
-                if key not in cls.model_fields:
+                # optax has its own names for the betas, but not for the learning rate.
+                is_ours = key in HABITS and not key.startswith(("betas", "adam_"))
+                if key not in cls.model_fields and not is_ours:
                     hint = optax_calls.nearest(key, cls.model_fields)
                     hint = f" {hint}" if hint.endswith("?") else ""
                     _refuse(f"is not a key. optax's own go under `arguments`.{hint}", key)
