@@ -9,6 +9,7 @@ import safetensors.numpy
 
 from entrenar_jax.errors import EntrenarError
 from entrenar_jax.experiment import export as export_module
+from entrenar_jax.experiment.examples import read_examples
 from entrenar_jax.experiment.export import Export, export_bytes, load_export
 from entrenar_jax.experiment.predictor import Predictor
 from entrenar_jax.experiment.schema.data import Data
@@ -132,3 +133,22 @@ def test_edited_code_is_noticed_and_rounding_is_not(edit, changed):
     save("net:Net")
     Path("net.py").write_text(CODE.replace("return self.gain", f"return {edit}"))
     assert load_export(FILE, "net:Net").code_changed == changed
+
+
+@pytest.mark.parametrize(
+    ("kind", "function", "layer"), [("built_in", None, "output."), ("own", "old:build", "")]
+)
+def test_a_stored_version_1_export_still_opens(kind, function, layer):
+    """These files stay as they are. Both are linear, and learned whether x is above 4."""
+    path = Path(__file__).parent / "stored" / f"version_1_{kind}.safetensors"
+    Path("old.py").write_text("import flax.linen as nn\ndef build(): return nn.Dense(2)\n")
+    Path("new.csv").write_text("x,kind\n0,a\n10,b\n")
+    export, stored = load_export(path, function), safetensors.numpy.load_file(path)
+    examples, _ = read_examples(export.predictor.data, Path("new.csv"), need_label=False)
+    outputs = next(export.predictor.outputs(export.weights, examples.features))
+    features = np.array([[-1, 0, 1, 0, 0], [1, 0, 0, 1, 0]])
+    expected = features @ stored[f"{layer}kernel"] + stored[f"{layer}bias"]
+    np.testing.assert_allclose(outputs, expected, atol=1e-5)
+    assert [export.predictor.classes[best] for best in outputs.argmax(axis=1)] == ["low", "high"]
+    assert export.privacy.epsilon == pytest.approx(1.815775)
+    assert not export.code_changed
