@@ -98,9 +98,9 @@ def test_a_training_row_of_nonsense_causes_no_message(adult, adult_config, monke
     [
         ("data.columns.agee.bounds=[0, 1]", "no column 'agee'. Did you mean age"),
         ("data.label.column=incme", "no column 'incme'. Did you mean income"),
-        ("data.label.classes=['<=50K', '>50k']", "has the label '>50K'"),
+        ("data.label.classes=['<=50K', '>50']", "has the label '>50K'"),
         ("data.columns.sex={bounds: [0, 1]}", "no test row holds a number"),
-        ("data.columns.sex.categories=[female, male]", "check the spelling"),
+        ("data.columns.sex.categories=[F, M]", "check the spelling"),
     ],
 )
 def test_a_config_that_does_not_fit_the_test_rows_is_refused(
