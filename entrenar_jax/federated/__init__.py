@@ -1,0 +1,1 @@
+"""Federated transfer learning between a guest, who has labels, and a host."""
