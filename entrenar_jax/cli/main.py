@@ -10,6 +10,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from entrenar_jax.cli import ftl
 from entrenar_jax.cli.accounting import calibrate, epsilon
 from entrenar_jax.cli.init import init
 from entrenar_jax.cli.predict import evaluate, predict
@@ -26,6 +27,7 @@ _SPELLINGS = {"ε": "epsilon", "δ": "delta", "σ": "sigma", "≤": "<=", "≥":
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (init, validate, train, predict, evaluate, epsilon, calibrate):
     app.command()(command)
+app.add_typer(ftl.app, name="ftl")
 
 
 def _print_version(wanted: bool) -> None:

@@ -4,7 +4,7 @@ import difflib
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 
@@ -13,6 +13,7 @@ from entrenar_jax.experiment.document import Document, KeyPath, dotted, read_doc
 from entrenar_jax.experiment.schema.config import CONFIG_VERSION, Config
 from entrenar_jax.experiment.schema.section import Section
 
+_Root = TypeVar("_Root", bound=Section)
 _SHIPPED = Path(__file__).parent.parent / "configs"
 
 # By pydantic's error type, filled from the error's context.
@@ -41,13 +42,17 @@ _HINTS = {
 
 def load_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """Read `path`, apply each `a.b=value` in order, and validate the result."""
-    document = read_document(path)
+    return validated(Config, read_document(path), overrides)
+
+
+def validated(schema: type[_Root], document: Document, overrides: Sequence[str]) -> _Root:
+    """A document with its overrides applied, as a config of any schema."""
     for assignment in overrides:
         document.override(assignment)
     try:
-        return Config.model_validate(document.values)
+        return schema.model_validate(document.values)
     except ValidationError as error:
-        raise EntrenarError(_describe(min(error.errors(), key=_rank), document)) from None
+        raise EntrenarError(_describe(min(error.errors(), key=_rank), document, schema)) from None
 
 
 def shipped_config(path: Path) -> Path | None:
@@ -72,10 +77,10 @@ def _rank(error: Any) -> int:
     return 1 if error["type"] == "extra_forbidden" else 2
 
 
-def _describe(error: Any, document: Document) -> str:
+def _describe(error: Any, document: Document, schema: type[Section]) -> str:
     path, kind, context = error["loc"], error["type"], error.get("ctx", {})
     if kind == "extra_forbidden":
-        problem = f"is not a key. {nearest(path[-1], _keys_at(path[:-1]))}"
+        problem = f"is not a key. {nearest(path[-1], _keys_at(path[:-1], schema))}"
     elif kind == "missing":
         problem = f"is required.{_HINTS.get(path, '')}"
     elif kind == "value_error":
@@ -86,8 +91,8 @@ def _describe(error: Any, document: Document) -> str:
     return f"{document.place(path)}: {dotted(path)} {problem}"
 
 
-def _keys_at(path: KeyPath) -> Iterable[str]:
-    sections: list[type[Section]] = [Config]
+def _keys_at(path: KeyPath, schema: type[Section]) -> Iterable[str]:
+    sections = [schema]
     for key in path:
         # A key that is no field is an index, or a name that the user chose, such as a column's.
         kinds = [s.model_fields[key].annotation for s in sections if key in s.model_fields]

@@ -23,8 +23,8 @@ def predictions_csv(export: Export, features: Any, rows: Sequence[int]) -> Itera
     """In pieces: each example's row number, its prediction and each class's probability."""
     predictor, numbers = export.predictor, iter(rows)
     classes = predictor.classes or []
-    cells = [_as_text(name) for name in classes]
-    yield _lines([[*_HEADER, *(f"probability_{name}" for name in classes)]])
+    cells = [as_text(name) for name in classes]
+    yield csv_lines([[*_HEADER, *(f"probability_{name}" for name in classes)]])
     for outputs in predictor.outputs(export.weights, features):
         chunk = list(itertools.islice(numbers, len(outputs)))
         if not (finite := np.isfinite(outputs).all(axis=1)).all():
@@ -37,16 +37,16 @@ def predictions_csv(export: Export, features: Any, rows: Sequence[int]) -> Itera
             values = [[cells[best], *(f"{p:.6g}" for p in chances)] for best, chances in found]
         else:
             values = [[f"{value:.9g}"] for value in predictor.in_label_units(outputs[:, 0])]
-        yield _lines([[row, *value] for row, value in zip(chunk, values, strict=True)])
+        yield csv_lines([[row, *value] for row, value in zip(chunk, values, strict=True)])
 
 
-def check_destination(out: Path, data: Path) -> None:
+def check_destination(out: Path, data: Path, columns: Sequence[str] = _HEADER) -> None:
     """Refuses to replace anything but earlier predictions, and those too if they are the input."""
     if not out.parent.is_dir():
         raise EntrenarError(f"Cannot write {out}: there is no folder {out.parent}. Make it first.")
     if not out.exists():
         return
-    header = ",".join(_HEADER).encode()
+    header = ",".join(columns).encode()
     if out.is_file() and not (data.exists() and out.samefile(data)):
         with out.open("rb") as file:
             if file.read(len(header)) in (header, b""):
@@ -57,12 +57,12 @@ def check_destination(out: Path, data: Path) -> None:
     )
 
 
-def _as_text(cell: str) -> str:
+def as_text(cell: str) -> str:
     """A spreadsheet would run a cell such as =SUM(A1). After an apostrophe, it is text."""
     return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER_OR_SIGN.fullmatch(cell) else cell
 
 
-def _lines(rows: list[list[Any]]) -> bytes:
+def csv_lines(rows: list[list[Any]]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows(rows)
     return text.getvalue().encode(errors="backslashreplace")

@@ -1,0 +1,31 @@
+"""A side's section turned into a network."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import nnx
+
+from entrenar_jax.experiment.ftl.config import HostSection
+from entrenar_jax.experiment.user_code import blamed_on, import_function
+from entrenar_jax.federated.dense import DenseStack, Layer
+from entrenar_jax.federated.learner import Encoder
+from entrenar_jax.federated.nn_define import read_nn_define
+from entrenar_jax.models.network import accepted
+
+_DEFAULT = (Layer(32, "sigmoid"),)
+
+
+def build_module(section: HostSection, width: int, seed: int, base: Path) -> Any:
+    """A Flax module for rows of `width` features. The user's own code is looked for in `base`."""
+    if section.nn_define is not None:
+        return DenseStack(read_nn_define(section.nn_define))
+    if section.model is None:
+        layers = tuple(Layer(layer.units, layer.activation) for layer in section.layers or ())
+        return DenseStack(layers or _DEFAULT)
+    function = import_function(section.model, base)
+    with blamed_on(section.model):
+        module = function(**accepted(function, input_shape=(width,), rngs=nnx.Rngs(seed)))
+        # Traced here, so that a fault in it is reported by its line.
+        Encoder(module, (width,), -1, jax.random.key(0))
+    return module

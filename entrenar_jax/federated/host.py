@@ -1,0 +1,47 @@
+"""The host's run. It follows the guest."""
+
+import numpy as np
+
+from entrenar_jax.errors import EntrenarError
+from entrenar_jax.federated.channel import Channel
+from entrenar_jax.federated.exchange import host_exchange
+from entrenar_jax.federated.journal import Journal
+from entrenar_jax.federated.meeting import Notify, shared_rows
+from entrenar_jax.federated.messages import Array, malformed
+from entrenar_jax.federated.party import Party
+from entrenar_jax.federated.settings import Settings, exchange_terms, step_scales
+from entrenar_jax.federated.side import Side, Trained
+
+
+class Host:
+    def __init__(self, party: Party, settings: Settings, journal: Journal) -> None:
+        if party.labels is not None:
+            raise EntrenarError("The host has labels. The side with labels is the guest.")
+        self._party, self._settings, self._journal = party, settings, journal
+        self._side = Side("host", party, settings, journal)
+
+    def train(self, channel: Channel, notify: Notify) -> Trained:
+        side, settings = self._side, self._settings
+        side.meet(channel, notify)
+        shared = shared_rows(channel, "host", self._party.ids, notify)
+        held = channel.receive("split", held=Array(bool, shared.shape))["held"]
+        if held.all() or held.any() != bool(settings.holdout):
+            raise malformed("its split does not follow the holdout")
+        rows, held_rows = self._party.features[shared[~held]], self._party.features[shared[held]]
+        exchange = host_exchange(channel, **exchange_terms(settings, side.encoder.dim, len(rows)))
+        self._journal.begin()
+        while not side.is_done:
+            side.epoch += 1
+            for step, scale in enumerate(step_scales(settings, side.epoch)):
+                b: np.ndarray = side.embed(rows, step)
+                if step == 0:
+                    exchange.share(b)
+                side.learn(rows, step, exchange.gradient(b), scale)
+            if channel.receive("validation", wanted=bool)["wanted"] and held.any():
+                exchange.score(side.embed(held_rows))
+            side.end_epoch(**channel.receive("verdict", keep=bool, stop=bool))
+            notify(f"epoch {side.epoch}/{settings.epochs}")
+        trained = side.finish(held)
+        if held.any():
+            exchange.score(side.embed(held_rows))
+        return trained

@@ -1,0 +1,106 @@
+"""What a side must remember of a run in order to resume it: its random draws and last epochs."""
+
+import contextlib
+import json
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from entrenar_jax.errors import EntrenarError
+from entrenar_jax.federated import storage
+from entrenar_jax.federated.learner import State
+from entrenar_jax.training.documents import DamagedError
+
+_START, _CHECKPOINTS = "run.json", "checkpoints"
+# The sides are at most one epoch apart. A third allows for a damaged one.
+_EPOCHS_KEPT = 3
+_SECRET = ("seed", "data")
+
+
+class Journal:
+    """With no folder it remembers nothing. `identity` is what a resumed run must share.
+
+    Attributes:
+        token: Names this side's run to the peer.
+        entropy: Seeds the first weights and dropout.
+        drawn: Arrays that were drawn once for the whole run.
+        saved: The notes of each whole checkpoint, by its epoch.
+    """
+
+    def __init__(
+        self, folder: Path | None, identity: dict[str, Any], seed: int | None, resume: bool = False
+    ) -> None:
+        self._folder, self._identity = folder, identity | {"seed": seed}
+        self._has_begun = False
+        self.seed, self.token = seed, secrets.token_hex(16)
+        self.entropy = secrets.randbits(32) if seed is None else seed
+        self.drawn: dict[str, np.ndarray] = {}
+        self.saved: dict[int, dict[str, Any]] = {}
+        if folder is not None and any((folder / name).exists() for name in (_START, _CHECKPOINTS)):
+            if not resume:
+                raise EntrenarError(
+                    f"{folder} already holds a run. Choose another --out, or add --resume."
+                )
+            self._reopen(folder)
+
+    def begin(self, **drawn: np.ndarray) -> None:
+        """Stores the draws. Nothing that depends on them may be sent before this returns."""
+        if self._has_begun:
+            return
+        self._has_begun, self.drawn = True, drawn
+        if self._folder is not None:
+            notes = {"identity": self._identity, "token": self.token, "entropy": self.entropy}
+            storage.save(self._folder / _START, notes, drawn)
+
+    def save(self, epoch: int, state: State, notes: dict[str, Any]) -> None:
+        if self._folder is not None:
+            self._path(epoch).parent.mkdir(exist_ok=True)
+            storage.save(self._path(epoch), notes | {"epoch": epoch}, _named(state))
+            storage.remove(self._path(epoch - _EPOCHS_KEPT))
+
+    def restore(self, epoch: int, like: State) -> State:
+        arrays = storage.restored(storage.load(self._path(epoch))[1], _named(like))
+        return jax.tree.structure(like).unflatten(arrays.values())
+
+    def _path(self, epoch: int) -> Path:
+        return Path(self._folder or "", _CHECKPOINTS, f"epoch-{epoch}.json")
+
+    def _reopen(self, folder: Path) -> None:
+        try:
+            start, self.drawn = storage.load(folder / _START)
+        except DamagedError as error:
+            raise EntrenarError(
+                f"Cannot resume: {error}. Restore it, or choose another --out for a new run."
+            ) from None
+        for key, old, new in _differences(start["identity"], self._identity):
+            change = f"{key} = {_shown(old)}, and now has {_shown(new)}"
+            raise EntrenarError(
+                f"Cannot resume {folder}: it began with "
+                f"{f'different {key}' if key in _SECRET else change}. "
+                "Restore that, or choose another --out for a new run."
+            )
+        self._has_begun, self.token, self.entropy = True, start["token"], start["entropy"]
+        for path in (folder / _CHECKPOINTS).glob("epoch-*.json"):
+            with contextlib.suppress(DamagedError):
+                notes, _ = storage.load(path)
+                self.saved[notes["epoch"]] = notes
+
+
+def _named(state: State) -> dict[str, Any]:
+    return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(state)}
+
+
+def _differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from _differences(old.get(key), new.get(key), (*path, key))
+    elif old != new:
+        yield ".".join(path), old, new
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)[:80]
