@@ -1,4 +1,4 @@
-"""Times an encrypted epoch, element-wise encryption and the intersection, both parties in one process.
+"""Times an encrypted epoch, element-wise encryption and the intersection, in two threads.
 
 python -m benchmarks.federated [epoch] [elementwise] [intersection]
 """
@@ -86,7 +86,7 @@ def packed(n, d, key_length=KEY_LENGTH):
 def elementwise(n, d, key_length=KEY_LENGTH):
     """One number to a ciphertext and a d×d matrix a row from each side, as in FATE.
 
-    It has the packed protocol's tables, decryption and threads, so only the layout differs.
+    It encrypts and decrypts with the same code as the packed protocol.
     """
     phi, a, b, y = problem(n, d)
     guest, host = (paillier.PrivateKey.generate(key_length) for _ in range(2))

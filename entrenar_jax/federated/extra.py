@@ -1,9 +1,12 @@
 """The packages of the `federated` extra, or the command that installs them."""
 
+import importlib
+from typing import Any
+
 from entrenar_jax.errors import EntrenarError
 
 try:
-    import gmpy2
+    gmpy2: Any = importlib.import_module("gmpy2")  # Type checkers see none of its names.
     from nacl import bindings as sodium
 except ImportError:
     raise EntrenarError(

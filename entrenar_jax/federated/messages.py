@@ -164,7 +164,7 @@ def _binary(name: str, layout: Any, wanted: Any, rest: memoryview) -> tuple[Any,
         raise malformed(f"{name} is cut short")
     if wanted is bytes:
         return bytes(rest[:size]), rest[size:]
-    stored = np.uint8 if dtype == bool else dtype.newbyteorder("<")
+    stored = np.uint8 if dtype.kind == "b" else dtype.newbyteorder("<")
     try:
         value = np.frombuffer(rest[:size], stored).astype(dtype).reshape(shape)
     except ValueError:  # No entries, but other axes too long for NumPy.

@@ -249,7 +249,7 @@ def _channel(connection: ssl.SSLSocket, timeout: float) -> Channel:
 
 def _parse(address: str, *, least_port: int) -> tuple[str, int]:
     name = r"[\w-]{1,63}(?:\.[\w-]{1,63})*\.?"
-    match = re.fullmatch(rf"(?:\[([\w:%]{{2,63}})\]|({name})):(\d{{1,5}})", str(address), re.ASCII)
+    match = re.fullmatch(rf"(?:\[([\w:%]{{2,63}})\]|({name})):(\d{{1,5}})", address, re.ASCII)
     if not match or not least_port <= int(match[3]) <= 65535:
         raise EntrenarError(
             f"An address is HOST:PORT with a port from {least_port} to 65535, such as "
