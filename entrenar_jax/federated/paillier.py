@@ -150,7 +150,7 @@ def _from_rows(rows: np.ndarray) -> list[Integer]:
 
 
 def _residues(ciphertexts: Sequence[Integer], p: Integer, q: Integer) -> list[Integer]:
-    # The list form lets go of the GIL, so two parties in one process decrypt at the same time.
+    # The list form lets go of the GIL, so a peer in the same process can work meanwhile.
     powers = gmpy2.powmod_base_list(list(ciphertexts), p - 1, p**2)
     scale = gmpy2.invert(-q, p)
     return [(power - 1) // p * scale % p for power in powers]

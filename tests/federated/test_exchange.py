@@ -106,8 +106,8 @@ def test_gradients_and_scores_follow_the_formulas(mode, extreme, change):
 def test_a_row_of_32_fits_one_ciphertext_of_a_real_key():
     _, first, _, step, scores = benchmark.packed(8, 32)
     assert max(first[3], step[3], scores[3]) < 1e-6
-    # 512 bytes a ciphertext and 256 a plaintext: d rows once, and a round trip a row each way.
-    assert 0 < first[2] - (32 * 512 + 2 * 8 * 768) < 1000
+    # 512 bytes a ciphertext and 256 a plaintext: d rows and b once, and a round trip a row.
+    assert 0 < first[2] - (32 * 512 + 8 * 32 * 8 + 8 * 768) < 1000
     assert 0 < step[2] - 8 * 768 < 400
 
 
@@ -135,15 +135,26 @@ def test_all_that_is_decrypted_or_sent_in_training_is_uniform(monkeypatch):
     monkeypatch.setattr(paillier.PrivateKey, "decrypt", spy)
     settings = SETTINGS | {"num_shared": 500}
     sides = epoch(settings, *draw(settings, extreme=True))
-    for sent in results(*map(watched, sides)):
-        assert {kind for kind, _ in sent} <= {"key", "matrix", "masked", "opened"}
-        rows = [(kind, row) for kind, fields in sent[1:] for row in fields["numbers"]]
-        assert len({row.tobytes() for _, row in rows}) == len(rows)
-        n = int.from_bytes(sent[0][1]["n"])
-        seen[n] = [int.from_bytes(row.tobytes()) / n for kind, row in rows if kind == "opened"]
-    assert len(seen) == 4
-    for values in seen.values():
+    of_guest, of_host = results(*map(watched, sides))
+    assert {kind for kind, _ in of_guest} == {"key", "matrix", "opened"}
+    assert {kind for kind, _ in of_host} == {"seed", "sealed", "masked"}
+    rows = [(kind, x.tobytes()) for kind, f in of_guest + of_host for x in f.get("numbers", [])]
+    assert len(set(rows)) == len(rows)
+    n = int.from_bytes(dict(of_guest)["key"]["n"])
+    opened = [int.from_bytes(row) / n for kind, row in rows if kind == "opened"]
+    sealed = np.frombuffer(dict(of_host)["sealed"]["b"][:8000], np.uint32) / 2**32
+    (decrypted,) = seen.values()
+    for values in (decrypted, opened, sealed):
         assert stats.kstest(values, "uniform").pvalue > 1e-9
+
+
+def test_a_seal_never_repeats_itself_and_opens_only_with_its_seed():
+    seal, b = encrypted._Seal(1), np.ones((2, 3))
+    first, second = seal.close(b), seal.close(b)
+    assert first != second
+    close(encrypted._Seal(1).open(first, (2, 3)), b)
+    with pytest.raises(PeerError, match="do not open"):
+        encrypted._Seal(2).open(first, (2, 3))
 
 
 def test_equal_rows_get_different_low_bits():
@@ -221,9 +232,9 @@ def test_settings_that_cannot_work_are_refused_on_both_sides(change, words):
 
 
 def test_a_peers_shorter_key_is_refused():
-    guest, _ = epoch(SETTINGS | {"key_length": 512}, *draw(SETTINGS))
-    _, host = epoch(SETTINGS, *draw(SETTINGS))
-    assert "key has 256 bits, and key_length is 512" in str(outcomes(guest, host)[0].exception())
+    guest, _ = epoch(SETTINGS, *draw(SETTINGS))
+    _, host = epoch(SETTINGS | {"key_length": 512}, *draw(SETTINGS))
+    assert "key has 256 bits, and key_length is 512" in str(outcomes(guest, host)[1].exception())
 
 
 @pytest.mark.parametrize("missing", ["gmpy2", "nacl"])
