@@ -265,7 +265,7 @@ def _report(summary: dict[str, Any], out: Path) -> None:
     elif summary["seeded"] and summary["role"] == "guest":
         print(f"The labels were randomised at ε = {epsilon:g} from a seed, which is not secure.")
     else:
-        print(f"The host saw only what follows from labels randomised at ε = {epsilon:g}.")
+        print(f"The labels were randomised at ε = {epsilon:g}. That protects no features.")
 
 
 def _check_destination(out: Path | None, *inputs: Path | None) -> None:

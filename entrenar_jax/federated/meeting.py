@@ -1,4 +1,4 @@
-"""How two sides begin: they compare settings, find their last common epoch and their shared rows."""
+"""How two sides begin: they compare settings, and find their last common epoch and shared rows."""
 
 import json
 from collections.abc import Callable, Sequence

@@ -54,12 +54,12 @@ def _layer(layer: dict[str, Any]) -> Layer:
         checks.count("units", config["units"], least=1),
         activation,
         use_bias,
-        _initializer(config.get("kernel_initializer", "GlorotUniform")),
-        _initializer(config.get("bias_initializer", "Zeros")),
+        _initializer(config.get("kernel_initializer", "GlorotUniform"), (2, 2)),
+        _initializer(config.get("bias_initializer", "Zeros"), (2,)),
     )
 
 
-def _initializer(described: Any) -> initializers.Initializer:
+def _initializer(described: Any, shape: tuple[int, ...]) -> initializers.Initializer:
     if isinstance(described, str):
         described = {"class_name": described}
     name = described["class_name"]
@@ -69,7 +69,14 @@ def _initializer(described: Any) -> initializers.Initializer:
     options = {k: v for k, v in described.get("config", {}).items() if k not in ("seed", "dtype")}
     for key in options.keys() - {"mode", "distribution"}:
         checks.finite(f"{name}'s {key}", options[key])
-    return make(**options)
+    try:
+        start = make(**options)
+        jax.eval_shape(lambda: start(jax.random.key(0), shape))
+    except (TypeError, ValueError):
+        raise EntrenarError(
+            f"The initializer {name} cannot be used there with {options}."
+        ) from None
+    return start
 
 
 def _shifted(start: initializers.Initializer, by: float) -> initializers.Initializer:
@@ -82,7 +89,7 @@ def _shifted(start: initializers.Initializer, by: float) -> initializers.Initial
 def _variance_scaling(
     scale: float = 1.0, mode: Any = "fan_in", distribution: Any = "normal"
 ) -> initializers.Initializer:
-    names = {"normal": "truncated_normal", "untruncated_normal": "normal"}
+    names: Any = {"normal": "truncated_normal", "untruncated_normal": "normal"}
     return initializers.variance_scaling(scale, mode, names.get(distribution, distribution))
 
 

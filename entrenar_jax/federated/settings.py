@@ -18,7 +18,7 @@ class Settings:
     key_length: int = 2048
     embedding_bound: float = 1.0
     alpha: float = 1.0
-    epochs: int = 30
+    epochs: int = 50
     batch_size: int = -1
     tol: float = 1e-6
     n_iter_no_change: int = 0
@@ -104,9 +104,11 @@ def _flag(name: str, value: Any) -> bool:
 
 
 def _batch_size(name: str, value: Any) -> int:
-    if checks.is_number(value) and value == -1:
-        return -1
-    return checks.count(f"{name}, unless it is -1 for all rows,", value, least=1)
+    if checks.is_number(value) and value < 1:
+        if value == -1:
+            return -1
+        raise EntrenarError(f"{name} must be -1 for all rows, or at least 1, got {value}.")
+    return checks.count(name, value, least=1)
 
 
 def _patience(name: str, value: Any) -> int:

@@ -22,7 +22,7 @@ _ADAM = {"name": "adam", "learning_rate": 0.01}
 _NETWORKS = ("layers", "nn_define", "model")
 
 
-class Layer(Section):
+class LayerSection(Section):
     """A dense layer."""
 
     units: Count
@@ -47,7 +47,7 @@ class HostSection(Section):
 
     id: Text = "id"
     columns: Annotated[Categories, Field(min_length=1)] | None = None
-    layers: Annotated[list[Layer], Field(min_length=1, max_length=100)] | None = None
+    layers: Annotated[list[LayerSection], Field(min_length=1, max_length=100)] | None = None
     nn_define: Any = None
     model: str | None = None
     optimizer: Annotated[Optimizer, BeforeValidator(_adam_unless_named)] = Optimizer.model_validate(

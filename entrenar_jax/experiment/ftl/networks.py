@@ -1,19 +1,23 @@
 """A side's section turned into a network."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
 import jax
 from flax import nnx
 
-from entrenar_jax.experiment.ftl.config import HostSection
+from entrenar_jax.experiment.ftl.config import HostSection, LayerSection
 from entrenar_jax.experiment.user_code import blamed_on, import_function
 from entrenar_jax.federated.dense import DenseStack, Layer
 from entrenar_jax.federated.learner import Encoder
 from entrenar_jax.federated.nn_define import read_nn_define
 from entrenar_jax.models.network import accepted
 
-_DEFAULT = (Layer(32, "sigmoid"),)
+_DEFAULT = [LayerSection(units=32)]
+# Embeddings that start near 1/2 make Φ mostly the imbalance of the classes, and the first epochs
+# then rank rows backwards.
+_SIGMOID_BIAS = jax.nn.initializers.constant(-1)
 
 
 def build_module(section: HostSection, width: int, seed: int, base: Path) -> Any:
@@ -21,8 +25,10 @@ def build_module(section: HostSection, width: int, seed: int, base: Path) -> Any
     if section.nn_define is not None:
         return DenseStack(read_nn_define(section.nn_define))
     if section.model is None:
-        layers = tuple(Layer(layer.units, layer.activation) for layer in section.layers or ())
-        return DenseStack(layers or _DEFAULT)
+        *hidden, last = (Layer(x.units, x.activation) for x in section.layers or _DEFAULT)
+        if last.activation == "sigmoid":
+            last = dataclasses.replace(last, bias_init=_SIGMOID_BIAS)
+        return DenseStack((*hidden, last))
     function = import_function(section.model, base)
     with blamed_on(section.model):
         module = function(**accepted(function, input_shape=(width,), rngs=nnx.Rngs(seed)))

@@ -1,0 +1,23 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks.ftl_quality import SEEDS, logistic_regression, parties, trial
+
+
+def test_the_baseline_finds_the_log_odds():
+    theta = logistic_regression(np.zeros((4, 1)), np.array([1, 1, 1, -1]))
+    np.testing.assert_allclose(theta, [0, np.log(3)], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("files", "least"), [("nus_wide_{}.csv.gz", 0.90), ("breast_hetero_{}.csv", 0.96)]
+)
+def test_default_settings_reach_their_auc(files, least):
+    folder = os.environ.get("ENTRENAR_FTL_DATA")
+    if not folder:
+        pytest.skip("Set ENTRENAR_FTL_DATA to a folder with FATE's example data.")
+    guest, host = parties(*(Path(folder, files.format(role)) for role in ("guest", "host")))
+    assert np.mean([trial(guest, host, None, seed)[0] for seed in SEEDS]) >= least
