@@ -11,8 +11,25 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+from entrenar_jax.experiment.ftl import runs
+from entrenar_jax.federated import learner
+
 ROOT = Path(__file__).parents[2]
 SETTINGS = ("--seed", 1, "--set", "epochs=25", "--set", "guest.threshold=0.55")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _compiled_once():
+    """Equal networks and optimizers are built once, as JAX compiles again for each new one."""
+
+    def remembering(build):
+        built = {}
+        return lambda *given: built.setdefault(repr(given), build(*given))
+
+    with pytest.MonkeyPatch.context() as patch:
+        for module, name in ((learner, "linen_network"), (runs, "build_optimizer")):
+            patch.setattr(module, name, remembering(getattr(module, name)))
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -41,7 +41,9 @@ def test_flips_are_stored_before_anything_that_depends_on_them_is_sent(tmp_path,
         send(channel, kind, **fields)
 
     monkeypatch.setattr(Channel, "send", watching)
-    train(journals=(Journal(tmp_path, {}, None), Journal(None, {}, None)), label_epsilon=1)
+    train(
+        journals=(Journal(tmp_path, {}, None), Journal(None, {}, None)), epochs=1, label_epsilon=1
+    )
     assert before - {"intersect"} == {"handshake", "resume", "resumable"}
 
 

@@ -1,9 +1,17 @@
+import socket
+
 import flax.linen as nn
 import numpy as np
 import pytest
 
 from entrenar_jax import EntrenarError
+from entrenar_jax.federated import Settings
+from entrenar_jax.federated.channel import Channel
+from entrenar_jax.federated.host import Host
+from entrenar_jax.federated.journal import Journal
 from entrenar_jax.federated.meeting import shake_hands
+from entrenar_jax.federated.messages import PeerError
+from entrenar_jax.federated.simulation import silent
 from tests.federated.parties import GUEST, HOST, IDS, Y, changed, outcomes, train
 
 
@@ -61,3 +69,21 @@ def test_labels_of_other_than_two_classes_stop_both_sides(labels, classes, detai
 def test_one_shared_row_cannot_be_held_out():
     errors = train(host=changed(HOST, ids=IDS[99:], features=HOST.features[79:]))
     assert all("Set holdout to 0" in text for text in messages(errors))
+
+
+@pytest.mark.parametrize(("dies", "message"), [(False, "silent for 0.2 s"), (True, "was lost")])
+def test_a_peer_that_stalls_or_dies_ends_the_run(dies, message):
+    host = Host(HOST, Settings(), Journal(None, {}, None))
+    ours, theirs = socket.socketpair()
+    if dies:
+        theirs.close()
+    with theirs, pytest.raises(PeerError, match=message), Channel(ours, 0.2) as channel:
+        host.train(channel, silent)
+
+
+def test_a_guest_that_fails_in_training_ends_the_host_without_saying_why():
+    def notify(message):
+        if message.startswith("epoch 2"):
+            raise OSError("a secret")
+
+    assert str(train(notify=notify)[1]) == "The peer failed. Its output says why."

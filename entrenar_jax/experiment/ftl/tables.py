@@ -42,7 +42,8 @@ def training_rows(config: FtlConfig, role: str, path: Path | None) -> Rows:
     request = Request([*keys, *(section.columns or ())], section.columns is None)
     table = open_table(config.data, role, path, request)
     ids = read_ids(table, section.id)
-    names = section.columns or [name for name in table.columns if name not in keys]
+    # Sorted, so that the order of a file's columns has no say.
+    names = section.columns or sorted(table.columns.keys() - keys, key=lambda n: (len(n), n))
     if not names:
         raise EntrenarError(f"{table.source} has no column but {' and '.join(keys)}. Add features.")
     readings = read_both_ways(table, names, config.data.decimal)

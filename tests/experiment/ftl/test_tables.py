@@ -54,3 +54,12 @@ def test_the_hosts_share_of_adult_has_no_incomes():
     rows = training_rows(load_ftl_config(None, ["data.name=adult"]), "host", None)
     assert len(rows.ids) == 6000
     assert "income" not in [column["name"] for column in rows.encoding]
+
+
+def test_the_order_of_rows_and_columns_has_no_say(read):
+    one, other = (
+        read("id,a,b\n1,0.1,3\n2,0.2,5\n3,0.3,9"),
+        read("b,id,a\n9,3,0.3\n5,2,0.2\n3,1,0.1"),
+    )
+    assert (one.ids, one.encoding) == (other.ids, other.encoding)
+    np.testing.assert_array_equal(one.features, other.features)
