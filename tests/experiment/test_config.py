@@ -165,6 +165,7 @@ def test_every_key_is_documented(pytestconfig):
         sections += section.__subclasses__()
         topic = section.__module__.rpartition(".")[2]
         name = {"data": "data", "optimizer": "optimizers"}.get(topic, "configs")
+        name = "federated" if ".ftl." in section.__module__ else name
         page = (pytestconfig.rootpath / f"docs/{name}.md").read_text(encoding="utf-8")
         assert [key for key in section.model_fields if not re.search(rf"[`.]{key}[`.]", page)] == []
     assert len(sections) > 5
