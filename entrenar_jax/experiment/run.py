@@ -13,7 +13,7 @@ import optax
 
 from entrenar_jax.errors import EntrenarError, PrivacyWarning
 from entrenar_jax.experiment.examples import Examples, load_examples
-from entrenar_jax.experiment.folder import CHECKPOINTS, HISTORY, TENSORBOARD
+from entrenar_jax.experiment.folder import CHECKPOINTS, HISTORY, TENSORBOARD, pin_held_out
 from entrenar_jax.experiment.metrics import METRICS
 from entrenar_jax.experiment.optimizers import build_optimizer
 from entrenar_jax.experiment.plan import Plan, make_plan
@@ -23,10 +23,13 @@ from entrenar_jax.experiment.user_code import blamed_on
 from entrenar_jax.per_example.batch_statistics import checked_trace
 from entrenar_jax.privacy.record import CAVEATS, PrivacyRecord, make_record, with_caveats
 from entrenar_jax.random.keys import secure_key
+from entrenar_jax.sources import as_source
+from entrenar_jax.training.checkpoints import newest_first
 from entrenar_jax.training.early_stopping import EarlyStopping
 from entrenar_jax.training.guard import Guard
 from entrenar_jax.training.logs import log_jsonl, log_tensorboard
 from entrenar_jax.training.loop import fit
+from entrenar_jax.training.replay import data_digest
 from entrenar_jax.training.result import FitResult
 
 
@@ -57,7 +60,7 @@ def prepare_experiment(config: Config, base: Path, seed: int | None) -> Experime
     plan = make_plan(config, len(train.label), 0 if held_out is None else len(held_out.label))
     optimizer = build_optimizer(config.optimizer, plan.steps)
     if not predictor.model.is_built_in:
-        _check_gradient(predictor, train)
+        _check_gradient(predictor, train, private=plan.privacy is not None)
     if (stopping := config.training.early_stopping) and held_out is not None:
         _check_metric(stopping.metric, predictor, held_out)
     if not config.data.reviewed:
@@ -93,6 +96,8 @@ def run(experiment: Experiment, folder: Path, *, resume: bool) -> tuple[FitResul
     callbacks = [log_jsonl(folder / HISTORY)]
     if training.tensorboard:
         callbacks.append(log_tensorboard(folder / TENSORBOARD))
+    if held_out is not None:
+        pin_held_out(folder, data_digest(as_source(held_out)))
     result = fit(
         predictor.loss,
         predictor.network.init(),
@@ -120,6 +125,12 @@ def run(experiment: Experiment, folder: Path, *, resume: bool) -> tuple[FitResul
     return result, _qualified(result.privacy, experiment.config)
 
 
+def has_saved_key(folder: Path) -> bool:
+    """Whether a resume in `folder` would find a key, and so pass over the one that it is given."""
+    saved = folder / CHECKPOINTS
+    return (saved / "secret.json").exists() and bool(newest_first(saved))
+
+
 def _keys(seed: int | None) -> tuple[jax.Array, jax.Array]:
     if seed is None:
         # Initial weights show through in the export, so their key is unrelated to the noise's.
@@ -132,13 +143,28 @@ def _qualified(record: PrivacyRecord, config: Config) -> PrivacyRecord:
     return record if config.data.reviewed else with_caveats(record, "settings_from_data")
 
 
-def _check_gradient(predictor: Predictor, train: Examples) -> None:
+def _check_gradient(predictor: Predictor, train: Examples, *, private: bool) -> None:
     """Traces the user's model in both of its modes, on shapes alone."""
     example = Examples(*(np.zeros(column.shape[1:], column.dtype) for column in train))
     gradient, shapes = jax.grad(predictor.loss, allow_int=True), predictor.network.shapes
-    with blamed_on(predictor.model.name):
-        checked_trace(gradient, shapes, example, jax.random.key(0))
-        checked_trace(predictor.loss, shapes, example)
+    try:
+        with blamed_on(predictor.model.name):
+            checked_trace(gradient, shapes, example, jax.random.key(0))
+            checked_trace(predictor.loss, shapes, example)
+    except EntrenarError as error:
+        # The engine's own advice is for callers in Python.
+        if not str(error).startswith("The model computes batch statistics"):
+            raise
+        reason = (
+            "they would leak the examples. Use GroupNorm or LayerNorm"
+            if private
+            else "a config cannot train them. Use GroupNorm or LayerNorm, or train from Python "
+            "with ej.fit(..., model_state=...)"
+        )
+        raise EntrenarError(
+            f"The model {predictor.model.name} computes batch statistics, as BatchNorm does in "
+            f"training mode, and {reason}."
+        ) from None
 
 
 def _check_metric(metric: str, predictor: Predictor, held_out: Examples) -> None:

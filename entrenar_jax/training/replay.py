@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import platform
+import re
 from importlib import metadata
 from pathlib import Path
 
@@ -11,10 +12,13 @@ import jax
 import numpy as np
 
 from entrenar_jax import trees
+from entrenar_jax.per_example.programs import constants
 from entrenar_jax.sources import Source
+from entrenar_jax.training.checkpoints import digest
 
 _PACKAGES = ("entrenar-jax", "jax", "jaxlib", "numpy", "scipy")
-_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NPROC", "PJRT_NPROC")
+_VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT", "NPROC", "PJRT_", "ONEDNN_", "DNNL_", "NVIDIA_TF32")
+_COMPILER_OPTIONS = re.compile("optimiz|effort|fitting")
 _CPU_FACTS = ("model name", "flags", "cache size", "Features", "CPU part")
 _READ_BYTES = 16 << 20
 
@@ -31,18 +35,24 @@ def data_digest(source: Source) -> str:
     return hashlib.sha256(b"".join(own.digest() for own in hashes)).hexdigest()
 
 
-def program_digest(program: jax.stages.Lowered) -> str | None:
-    """Of the step and all that compiles and runs it, or None where it may not repeat exactly.
-
-    The program's text holds the loss, the optimizer, and every constant that they close over.
-    """
-    text, backend = program.as_text(), jax.default_backend()
+def program_digest(program: jax.stages.Traced) -> str | None:
+    """Of the step and all that compiles and runs it, or None where it may not repeat exactly."""
+    text, backend = program.lower().as_text(), jax.default_backend()
     is_ordered = "--xla_gpu_deterministic_ops=true" in os.environ.get("XLA_FLAGS", "").split()
     if not (backend in ("cpu", "tpu") or is_ordered) or "_callback" in text:
         return None
+    # Newer versions of JAX leave the arrays that a loss closes over out of the text.
+    closed_over = list(constants(program.jaxpr))
+    if any(isinstance(x, jax.Ref) for x in closed_over):
+        return None
+    digests = {key: digest(x) for key, x in {id(x): x for x in closed_over}.items()}
     facts = (
+        [digests[id(x)] for x in closed_over],
         [_version(name) for name in _PACKAGES],
-        [os.environ.get(name) for name in _VARIABLES],
+        sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES)),
+        sorted(
+            str(item) for item in jax.config.values.items() if _COMPILER_OPTIONS.search(item[0])
+        ),
         [(device.device_kind, device.client.platform_version) for device in jax.devices()],
         _processor(),
     )

@@ -136,6 +136,7 @@ def test_a_seeded_run_is_marked_and_its_outputs_keep_every_secret(seeded, small_
         "checkpoints",
     }
     assert "not secure" in outcome.err
+    assert "saved key" not in outcome.err
     assert "weak_key" in caveats(read_summary(folder))
     for content in [*files(folder).values(), (outcome.out + outcome.err).encode()]:
         for secret in (SEED, "train_loss", str(small_config.parent)):
@@ -151,7 +152,7 @@ def test_another_seed_gives_other_weights(seeded, train):
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_ends_with_a_command_that_resumes_to_the_unbroken_runs_bytes(
-    cli, train, seeded, signal_at_step, files, number, status
+    cli, train, seeded, small_config, signal_at_step, files, number, status
 ):
     signal_at_step(number, 7)
     outcome = train("--seed", SEED, "--out", "it's here", *sets("model={name: linear}"))
@@ -163,11 +164,20 @@ def test_a_signal_ends_with_a_command_that_resumes_to_the_unbroken_runs_bytes(
     assert "or add --resume" in train("--out", "it's here").err
     other_data = sets("data.train=test.csv", "data.test=train.csv")
     assert train("--out", "it's here", "--resume", *other_data).status == 1
+    rows = (small_config.parent / "test.csv").read_text().splitlines(keepends=True)
+    Path("fewer.csv").write_text("".join(rows[:-1]))
+    fewer = sets("model={name: linear}", f"data.test={Path.cwd() / 'fewer.csv'}")
+    refused = train("--out", "it's here", "--resume", *fewer)
+    assert "evaluated on other data" in refused.err
     assert files("it's here") == before
 
     advice, command = outcome.err.splitlines()[-1].split(": entrenar-jax ")
     assert "the same --seed" in advice
-    assert cli(*shlex.split(command), "--seed", SEED).status == 0
+    # The saved key counts, with another seed or with none.
+    seed = ["--seed", "1"] if number == signal.SIGINT else []
+    resumed = cli(*shlex.split(command), *seed)
+    assert resumed.status == 0
+    assert ("saved key takes the place of --seed" in resumed.err) == bool(seed)
     for name in RESULTS:
         assert Path("it's here", name).read_bytes() == (seeded[0] / name).read_bytes(), name
 
@@ -224,6 +234,9 @@ def test_the_users_model_with_dropout_and_constants_resumes_and_is_evaluated_ali
     test = small_config.with_name("test.csv")
     outcome = cli("evaluate", "run", test, "--model", "net:Net", "--json")
     assert json.loads(outcome.out)["metrics"] == summary["metrics"]
+    assert "Warning" not in outcome.err
+    Path("net.py").write_text(NET.replace("nnx.tanh", "nnx.relu"))
+    assert "Warning: net:Net no longer gives" in cli("predict", "run", test, "--model=net:Net").err
 
 
 def test_unreviewed_settings_are_flagged_everywhere_and_nothing_need_be_held_out(train):
@@ -254,7 +267,11 @@ def test_early_stopping_exports_the_best_step_and_is_charged_for_the_plan(train,
     assert summary["metrics"]["loss"] == history[0]["loss"]
     assert summary["epsilon"] == read_summary(seeded[0])["epsilon"]
     assert "Stopped early, at step 9" in outcome.out
-    assert "over 20 steps" in outcome.out
+    assert "over 20 steps charged (9 applied)" in outcome.out
+    assert "over 20 steps\n" in seeded[1].out
+    early, whole = (Path(f, "report.html").read_text(encoding="utf-8") for f in ("a", seeded[0]))
+    assert re.findall(r"Steps (\w+)</dt><dd>(\d+)", early) == [("applied", "9"), ("charged", "20")]
+    assert "Steps applied" not in whole
 
 
 def test_the_loops_other_keys_reach_it(train, monkeypatch):
@@ -359,7 +376,27 @@ def test_the_fashion_mnist_config_plans_the_papers_run(cli):
         "data.train_labels=y.npy",
         "data.test=null",
         "data.test_labels=null",
+        "training.eval_every=null",
     )
     shown = cli("validate", "configs/fashion_mnist.yaml", *sets(*paths)).out
     assert "cnn, 26,010 parameters" in shown
     assert float(re.search(r"ε = (\S+),", shown)[1]) == pytest.approx(2.376, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["net:Net", "net:Linen"])
+def test_batch_norm_is_refused_with_advice_that_fits_the_run(cli, small_config, name):
+    linen = """
+import flax.linen as nn
+
+class Linen(nn.Module):
+    fault: str
+
+    @nn.compact
+    def __call__(self, x, train):
+        return nn.Dense(2)(nn.BatchNorm(use_running_average=not train)(x))
+"""
+    Path("net.py").write_text(NET + linen)
+    model = f"model={{name: '{name}', options: {{fault: norm}}}}"
+    ordinary = cli("validate", small_config, *sets(model, "privacy=null")).err
+    assert "GroupNorm or LayerNorm, or train from Python with ej.fit(..., model_state=" in ordinary
+    assert cli("validate", small_config, *sets(model)).err.endswith("GroupNorm or LayerNorm.\n")

@@ -6,7 +6,6 @@ import signal
 import stat
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import chex
@@ -149,24 +148,27 @@ def _noise_of(folder, scale, **options):
     return seen
 
 
-def test_no_noise_meets_two_gradients_even_if_one_closed_over_number_changes(tmp_path):
+@pytest.mark.parametrize("kind", [np.array, jnp.array])
+def test_no_noise_meets_two_gradients_even_if_one_closed_over_number_changes(tmp_path, kind):
     scale = np.arange(5000, dtype=np.float32)
-    first = _noise_of(tmp_path, scale, crash=6)
-    replayed = _noise_of(tmp_path, scale, crash=6, resume=True)
+    first = _noise_of(tmp_path, kind(scale), crash=6)
+    replayed = _noise_of(tmp_path, kind(scale), crash=6, resume=True)
     chex.assert_trees_all_equal(replayed, {step: first[step] for step in (5, 6)})
     scale[2500] += 1
     with pytest.warns(ej.PrivacyWarning, match="2 steps were lost"):
-        changed = _noise_of(tmp_path, scale.copy(), crash=6, resume=True)
+        changed = _noise_of(tmp_path, kind(scale), crash=6, resume=True)
     assert not np.isin(list(changed.values()), list(first.values())).any()
 
 
-@pytest.mark.parametrize("change", ["optimizer", "flags", "version", "no key"])
+@pytest.mark.parametrize("change", ["optimizer", "flags", "option", "version", "no key"])
 def test_lost_steps_that_cannot_be_replayed_are_charged_within_the_budget(
     folder, change, monkeypatch
 ):
     options = {"optimizer": optax.adam(0.2)} if change == "optimizer" else {}
     if change == "flags":
         monkeypatch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=true")
+    elif change == "option":
+        monkeypatch.setattr(type(jax.config), "values", {"jax_optimization_level": "O0"})
     elif change == "version":
         monkeypatch.setattr("importlib.metadata.version", lambda name: "99")
     elif change == "no key":
@@ -238,34 +240,42 @@ def test_every_kind_of_array_comes_back(tmp_path):
     chex.assert_trees_all_equal(restored, {"odd/name.": tree["odd/name."]}, strict=True)
 
 
-def test_damage_to_any_file_is_found_or_harmless(tmp_path):
-    tree = {"w": jnp.asarray(np.random.default_rng(0).normal(size=5000), np.float32)}
-    path, found = checkpoints.save(tmp_path, 0, tree, {}), 0
+def test_damage_to_any_file_is_found(tmp_path):
+    tree = {"w": jnp.arange(5000.0)}
+    path = checkpoints.save(tmp_path, 0, tree, {})
+    assert len(contents(path)) > 3
     for file, data in contents(path).items():
         middle = len(data) // 2
-        for damaged in (data[:middle], data[:middle] + b"7" + data[middle + 1 :]):
+        for damaged in (data[:middle], data[:middle] + b"\xff\x07" + data[middle + 2 :]):
             file.write_bytes(damaged)
-            try:
-                chex.assert_trees_all_equal(checkpoints.restore(path, tree)[0], tree)
-            except documents.DamagedError:
-                found += 1
+            with pytest.raises(documents.DamagedError):
+                checkpoints.restore(path, tree)
         file.write_bytes(data)
-    assert found >= 4
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(folder, unbroken):
     shutil.rmtree(checkpoints.newest_first(folder)[0] / "arrays")
     with pytest.warns(ej.PrivacyWarning, match="step-8 is damaged, and is passed over|seeded"):
         assert_same(fit(folder, resume=True), unbroken)
+    assert len(list(folder.glob("*-step-8.damaged*"))) == 1
 
 
-def test_with_every_checkpoint_gone_the_run_starts_again_and_pays_for_what_it_released(folder):
+def test_with_no_checkpoint_intact_what_was_released_is_not_forgotten(folder):
     for path in checkpoints.newest_first(folder):
         shutil.rmtree(path)
-    with pytest.warns(ej.PrivacyWarning, match="10 steps were lost"):
-        result = fit(folder, resume=True)
-    assert (result.privacy.steps, result.privacy.events[0]["steps"]) == (2, 12)
-    assert "weak_key" in caveats(result.state)
+    with pytest.raises(ej.EntrenarError, match="count this run's 10 steps as spent"):
+        fit(folder, resume=True)
+
+
+def test_a_passing_failure_to_read_is_not_taken_for_damage(folder, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    before = contents(folder)
+    monkeypatch.setattr("orbax.checkpoint.Checkpointer.restore", fail)
+    with pytest.raises(OSError, match="Input/output"):
+        fit(folder, resume=True)
+    assert contents(folder) == before
 
 
 @pytest.mark.parametrize(
@@ -310,6 +320,7 @@ def test_a_signal_saves_first(tmp_path, number, error):
     def interrupt(result):
         if result.state.step == 5:
             signal.raise_signal(number)
+            signal.raise_signal(number)  # As GNU timeout does.
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     handler = signal.getsignal(number)
@@ -327,7 +338,7 @@ def test_ordinary_training_resumes_with_its_average_best_weights_and_logs(tmp_pa
             "batch_size": 7,
             "log_every": 3,
             "eval_every": 2,
-            "evaluate": lambda params: {"gap": abs(params["b"] - 0.7)},
+            "evaluate": lambda params: {"gap": abs(params["w"] - PARAMS["w"]).sum()},
             "early_stopping": ej.EarlyStopping("gap", mode="min", patience=9),
             "average_decay": 0.5,
             "checkpoint_every": 5,
@@ -336,6 +347,9 @@ def test_ordinary_training_resumes_with_its_average_best_weights_and_logs(tmp_pa
 
     expected = fit(tmp_path / "a", **options("a.jsonl"))
     crashed(tmp_path / "b", 9, **options("b.jsonl"))
+    flipped = {"early_stopping": ej.EarlyStopping("gap", mode="max")}
+    with pytest.raises(ej.EntrenarError, match="keeps its best weights by"):
+        fit(tmp_path / "b", resume=True, **options("b.jsonl") | flipped)
     result = fit(tmp_path / "b", resume=True, **options("b.jsonl"))
     assert_same(result, expected)
     assert result.best_step == expected.best_step <= 5
@@ -392,15 +406,18 @@ def test_the_folder_is_fit_to_resume_at_every_moment_of_a_run(tmp_path, unbroken
         assert not (copy / "secret.json").exists()
 
 
-@pytest.mark.parametrize("archive", sorted(STORED.glob("version_*.zip")), ids=lambda p: p.stem)
-def test_a_folder_of_each_released_format_resumes(archive, tmp_path):
-    """Each holds `crashed(folder)` as that version wrote it, and the weights of its step 8."""
-    shutil.unpack_archive(archive, tmp_path)
+@pytest.mark.parametrize("version", range(1, documents.VERSION + 1))
+def test_a_folder_of_each_released_format_resumes(version, tmp_path):
+    """Each holds `crashed(folder)` as that version wrote it, its inputs, and step 8's weights."""
+    shutil.unpack_archive(STORED / f"version_{version}.zip", tmp_path)
+    options = {
+        "data": dict(np.load(tmp_path / "data.npz")),
+        "privacy": ej.DpSgdConfig.from_json((tmp_path / "privacy.json").read_text()),
+        "optimizer": optax.chain(optax.scale_by_adam(), optax.scale(0.0)),
+    }
     seen = []
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "2 steps were lost")
-        still = optax.chain(optax.scale_by_adam(), optax.scale(0.0))
-        result = fit(tmp_path / "run", resume=True, optimizer=still, callbacks=[seen.append])
+    with pytest.warns(ej.PrivacyWarning, match="2 steps were lost"):
+        result = fit(tmp_path / "run", resume=True, callbacks=[seen.append], **options)
     np.testing.assert_array_equal(flat(result.params), np.load(tmp_path / "step_8.npy"))
     assert [row["step"] for row in seen[0].history] == list(range(1, 10))
     assert result.privacy.events[0]["steps"] == STEPS
