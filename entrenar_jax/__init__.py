@@ -1,7 +1,7 @@
 """Differentially private training for any JAX model.
 
-The names in `__all__` are the whole public API. Each is imported on first use, so that the command
-line and the accountant start without loading JAX.
+The names in `__all__`, here and in `federated`, are the whole public API. Each is imported on first
+use, so that the command line and the accountant start without loading JAX.
 """
 
 import importlib

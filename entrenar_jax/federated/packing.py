@@ -34,7 +34,7 @@ class Fixed:
         if float(np.abs(scaled).max(initial=0)) > self.limit:
             raise EntrenarError(
                 f"{name} went past ±{self.limit / 2**self.bits / _SLACK:.4g}, the most that the "
-                "encrypted slots were sized for. Raise the bound on embeddings, or end the "
+                "encrypted slots were sized for. Raise embedding_bound, or end the "
                 "network with a bounded activation such as sigmoid or tanh."
             )
         return [[int(value) for value in row] for row in scaled.tolist()]
@@ -78,7 +78,7 @@ class Slots:
         if not self.count or self.width > 1000:  # The second keeps values within float64.
             raise EntrenarError(
                 f"These settings need encrypted slots of {self.width} bits, which is too many. "
-                "Lower alpha or the bound on embeddings, or raise label_epsilon."
+                "Lower alpha or embedding_bound, or raise label_epsilon."
             )
 
     def needed(self, length: int) -> int:

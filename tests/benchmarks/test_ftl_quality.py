@@ -16,8 +16,9 @@ def test_the_baseline_finds_the_log_odds():
     ("files", "least"), [("nus_wide_{}.csv.gz", 0.90), ("breast_hetero_{}.csv", 0.96)]
 )
 def test_default_settings_reach_their_auc(files, least):
-    folder = os.environ.get("ENTRENAR_FTL_DATA")
-    if not folder:
+    beside = Path(__file__).parents[3] / "shared" / "data" / "ftl"
+    folder = os.environ.get("ENTRENAR_FTL_DATA", beside)
+    if not Path(folder).is_dir():
         pytest.skip("Set ENTRENAR_FTL_DATA to a folder with FATE's example data.")
     guest, host = parties(*(Path(folder, files.format(role)) for role in ("guest", "host")))
     assert np.mean([trial(guest, host, None, seed)[0] for seed in SEEDS]) >= least
