@@ -40,6 +40,10 @@ def save(folder: Path, step: int, tree: PyTree, notes: Mapping[str, Any]) -> Pat
     shutil.rmtree(partial, ignore_errors=True)
     with explaining_failure(folder), contextlib.ExitStack() as cleanup:
         cleanup.callback(shutil.rmtree, partial, ignore_errors=True)
+        # A write that fails inside orbax also prints tracebacks, from threads out of reach.
+        disk = shutil.disk_usage(folder)
+        if disk.total and disk.free < sum(x.nbytes + 8192 for _, x in arrays) + 65536:
+            raise OSError(errno.ENOSPC, "No space left")
         partial.mkdir()
         with _checkpointer() as orbax:
             # orbax refuses an empty array.

@@ -308,6 +308,14 @@ def test_a_full_disk_loses_nothing(folder, unbroken, successes, monkeypatch):
     assert_same(fit(folder, resume=True), unbroken)
 
 
+def test_a_checkpoint_that_cannot_fit_is_not_begun(tmp_path, monkeypatch):
+    nearly_full = shutil.disk_usage(tmp_path)._replace(free=10**6)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
+    checkpoints.save(tmp_path, 0, jnp.zeros(10**5), {})
+    with pytest.raises(ej.EntrenarError, match="disk is full"):
+        checkpoints.save(tmp_path, 1, jnp.zeros(10**6), {})
+
+
 def test_two_runs_cannot_share_a_folder(tmp_path):
     with pytest.raises(ej.EntrenarError, match="Another run is using"):
         fit(tmp_path, callbacks=[lambda _: fit(tmp_path, resume=True)])
