@@ -19,17 +19,13 @@ from entrenar_jax.training.history import OWN_KEYS
 def show_progress(
     start: int, tenths: Sequence[int], privacy: DpSgdConfig | None, wanted: bool
 ) -> Generator[Callable[[int, Mapping[str, Any] | None], None]]:
-    """Gives `show(step, row)`, which draws a bar on a terminal, and ten lines elsewhere."""
+    """Gives `show(step, row)`, which prints ten lines, and on a terminal draws a bar below them."""
     console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
-    columns = (
-        TextColumn("step"),
-        MofNCompleteColumn(),
-        BarColumn(),
-        TextColumn("{task.description}", markup=False),
-    )
+    columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn())
     evaluated: tuple[int, dict[str, Any]] = start, {}
     steps = tenths[-1]
-    with Progress(*columns, console=console, disable=not (wanted and console.is_terminal)) as bar:
+    hidden = not (wanted and console.is_terminal)
+    with Progress(*columns, console=console, disable=hidden, redirect_stdout=False) as bar:
         task = bar.add_task("", total=steps, completed=start)
 
         def show(step: int, row: Mapping[str, Any] | None) -> None:
@@ -41,11 +37,7 @@ def show_progress(
                 evaluated = step, metrics
             if step not in tenths and "epsilon" not in row:
                 return
-            text = _describe(row, *evaluated, privacy)
-            if console.is_terminal:
-                bar.update(task, description=f"at step {step}: {text}")
-            else:
-                console.print(f"step {step}/{steps}  {text}")
+            console.print(f"step {step}/{steps}  {_describe(row, *evaluated, privacy)}")
 
         yield show
 
