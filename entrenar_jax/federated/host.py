@@ -11,6 +11,7 @@ from entrenar_jax.federated.messages import Array, malformed
 from entrenar_jax.federated.party import Party
 from entrenar_jax.federated.settings import Settings, exchange_terms, step_scales
 from entrenar_jax.federated.side import Side, Trained
+from entrenar_jax.federated.stopping import is_validated
 
 
 class Host:
@@ -37,7 +38,10 @@ class Host:
                 if step == 0:
                     exchange.share(b)
                 side.learn(rows, step, exchange.gradient(b), scale)
-            if channel.receive("validation", wanted=bool)["wanted"] and held.any():
+            if channel.receive("validation", wanted=bool)["wanted"]:
+                # Each set of scores tells more of the held-out rows. Any epoch may be the last.
+                if not is_validated(settings, side.epoch, is_last=True):
+                    raise malformed("it asks for a validation that the settings do not allow")
                 exchange.score(side.embed(held_rows))
             side.end_epoch(**channel.receive("verdict", keep=bool, stop=bool))
             notify(f"epoch {side.epoch}/{settings.epochs}")

@@ -13,6 +13,7 @@ import numpy as np
 from entrenar_jax.errors import EntrenarError
 from entrenar_jax.federated import storage
 from entrenar_jax.federated.learner import State
+from entrenar_jax.random.keys import from_words
 from entrenar_jax.training.documents import DamagedError
 
 _START, _CHECKPOINTS = "run.json", "checkpoints"
@@ -37,7 +38,8 @@ class Journal:
         self._folder, self._identity = folder, identity | {"seed": seed}
         self._has_begun = False
         self.seed, self.token = seed, secrets.token_hex(16)
-        self.entropy = secrets.randbits(32) if seed is None else seed
+        # A peer who can guess the first weights solves the first embeddings for the columns.
+        self.entropy = secrets.randbits(63) if seed is None else seed
         self.drawn: dict[str, np.ndarray] = {}
         self.saved: dict[int, dict[str, Any]] = {}
         if folder is not None and any((folder / name).exists() for name in (_START, _CHECKPOINTS)):
@@ -46,6 +48,11 @@ class Journal:
                     f"{folder} already holds a run. Choose another --out, or add --resume."
                 )
             self._reopen(folder)
+
+    @property
+    def key(self) -> jax.Array:
+        """All of `entropy`, of which `jax.random.key` would keep the low 32 bits."""
+        return from_words(np.array(divmod(self.entropy, 2**32), np.uint32), "threefry2x32")
 
     def begin(self, **drawn: np.ndarray) -> None:
         """Stores the draws. Nothing that depends on them may be sent before this returns."""

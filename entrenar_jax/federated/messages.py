@@ -15,6 +15,8 @@ VERSION = 1
 MAX_BYTES = 2**30
 MAX_JSON_BYTES = 2**22
 HEADER = struct.Struct(">4sHBI")
+# Far past what float32 networks give, and small enough that no loss made from it overflows.
+_LARGEST = np.float64(1e100)
 _MAGIC = b"EJFL"
 _LENGTH = struct.Struct(">I")
 
@@ -169,8 +171,8 @@ def _binary(name: str, layout: Any, wanted: Any, rest: memoryview) -> tuple[Any,
         value = np.frombuffer(rest[:size], stored).astype(dtype).reshape(shape)
     except ValueError:  # No entries, but other axes too long for NumPy.
         raise _not_of_type(name, wanted) from None
-    if not np.isfinite(value).all():
-        raise malformed(f"{name} holds a number that is not finite")
+    if dtype.kind == "f" and not (np.abs(value) <= _LARGEST).all():
+        raise malformed(f"{name} holds a number that is not finite, or is past {_LARGEST:g}")
     return value, rest[size:]
 
 

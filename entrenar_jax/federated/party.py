@@ -42,6 +42,8 @@ class Party:
         for name in ("features", "labels"):
             if (rows := getattr(self, name)) is not None and len(rows) != len(self.ids):
                 raise EntrenarError(f"There are {len(self.ids):,} ids but {len(rows):,} {name}.")
+        if "" in self.ids:
+            raise EntrenarError(f"ids[{self.ids.index('')}] is empty. Every row needs an ID.")
         for name, count in Counter(self.ids).most_common(1):
             if count > 1:
                 raise EntrenarError(f"The ID {name!r} has {count:,} rows. Keep one row an ID.")

@@ -12,6 +12,7 @@ from entrenar_jax.federated.learner import Encoder, first_state, take_step
 from entrenar_jax.federated.meeting import Notify, common_epoch, shake_hands
 from entrenar_jax.federated.party import Party
 from entrenar_jax.federated.settings import Settings, agreed
+from entrenar_jax.federated.terms import finite
 from entrenar_jax.models.network import Weights
 
 
@@ -32,8 +33,7 @@ class Side:
 
     def __init__(self, role: str, party: Party, settings: Settings, journal: Journal) -> None:
         self._role, self._party, self._settings, self._journal = role, party, settings, journal
-        key = jax.random.fold_in(jax.random.key(journal.entropy), role == "guest")
-        start, self._key = jax.random.split(key)
+        start, self._key = jax.random.split(jax.random.fold_in(journal.key, role == "guest"))
         self.encoder = Encoder(party.model, party.features.shape[1:], settings.batch_size, start)
         self.state = first_state(self.encoder, party.optimizer)
         self.epoch, self.is_done, self._peer = 0, False, ""
@@ -60,6 +60,9 @@ class Side:
     def learn(self, rows: np.ndarray, step: int, slope: Any, scale: float) -> None:
         gradient = self.encoder.gradient(self.state.weights, rows, self._step_key(step), slope)
         self.state = take_step(self._party.optimizer.update, self.state, gradient, scale)
+        # No embedding need follow the last step, and its weights would be saved as the model.
+        for name in gradient:
+            finite(self.state.weights[name])
 
     def end_epoch(self, *, keep: bool, stop: bool, **notes: Any) -> None:
         if keep:

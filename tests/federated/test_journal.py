@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from entrenar_jax import EntrenarError
-from entrenar_jax.federated import storage
+from entrenar_jax.federated import Settings, storage
 from entrenar_jax.federated.journal import Journal
-from tests.federated.parties import assert_same, train
+from entrenar_jax.federated.side import Side
+from tests.federated.parties import HOST, MODULE, assert_same, changed, train
 
 SETTINGS = {"epochs": 6, "early_stopping_rounds": 9, "label_epsilon": 2.0}
 ROLES = ("guest", "host")
@@ -102,3 +103,12 @@ def test_keys_and_bfloat16_come_back_and_nothing_is_cast(tmp_path):
     assert (back["half"].dtype, back["half"].tolist()) == (jnp.bfloat16, [1.5])
     with pytest.raises(EntrenarError, match=r"half is float32\[1\] there and int32\[1\] here"):
         storage.restored(stored, arrays | {"half": np.ones(1, np.int32)})
+
+
+def test_the_first_weights_come_from_more_bits_than_a_peer_can_search():
+    journals = [Journal(None, {}, None) for _ in range(64)]
+    assert max(journal.entropy for journal in journals).bit_length() == 63
+    journals[1].entropy = journals[0].entropy ^ 2**62
+    sides = [Side("host", changed(HOST, model=MODULE), Settings(), j) for j in journals[:2]]
+    assert not np.array_equal(*(side.state.weights["Dense_0.kernel"] for side in sides))
+    assert Journal(None, {}, 2**32 - 1).key == jax.random.key(2**32 - 1)

@@ -101,6 +101,7 @@ class Normalising(nn.Module):
     ("call", "message"),
     [
         (lambda: Party([1, 2, "1.0"], np.ones((3, 1)), None, ADAM), "ID '1' has 2 rows"),
+        (lambda: Party([1, None], np.ones((2, 1)), None, ADAM), r"ids\[1\] is empty"),
         (lambda: changed(HOST, ids=IDS), "120 ids but 100 features"),
         (lambda: changed(HOST, features=np.full((100, 1), np.nan)), r"features\[0\] is not finite"),
         (lambda: changed(HOST, optimizer=optax.adam), "such as optax.adam"),
@@ -127,3 +128,8 @@ def test_a_failure_of_the_hosts_is_raised_as_its_own():
 
     with pytest.raises(ZeroDivisionError, match="the host's own"):
         simulate(GUEST, changed(HOST, optimizer=optax.GradientTransformation(ADAM.init, update)))
+
+
+def test_weights_that_diverge_in_the_last_step_are_not_given_as_a_model():
+    with pytest.raises(EntrenarError, match="no longer finite"):
+        simulate(GUEST, changed(HOST, optimizer=optax.sgd(np.inf)), Settings(epochs=1, holdout=0))
