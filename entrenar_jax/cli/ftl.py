@@ -117,11 +117,18 @@ def _trainer(role: str) -> Callable[..., None]:
         loaded, base = _load(config, overrides, seed)
 
         from entrenar_jax.experiment.ftl.runs import Run, claimed
+        from entrenar_jax.federated.messages import PeerError
 
         with claimed(out, "run.json", resume=resume), advising(_HOW_TO_RESUME):
             run = Run(role, loaded, data, out, base=base, seed=seed, resume=resume)
-            with _meet(role, address, certificate, key, peer_certificate, timeout, wait) as channel:
-                summary = run.train(channel, note)
+            channel = _meet(role, address, certificate, key, peer_certificate, timeout, wait)
+            try:
+                with channel:
+                    summary = run.train(channel, note)
+            except PeerError as error:
+                if resume or not (out / "run.json").exists():
+                    raise
+                raise PeerError(f"{error} To continue, add --resume on both sides.") from None
         _report(summary, out)
 
     return train

@@ -13,6 +13,7 @@ import safetensors.numpy
 
 from entrenar_jax.experiment.ftl import runs
 from entrenar_jax.federated import learner
+from entrenar_jax.federated.channel import channel_pair
 
 ROOT = Path(__file__).parents[2]
 SETTINGS = ("--seed", 1, "--set", "epochs=25", "--set", "guest.threshold=0.55")
@@ -56,6 +57,7 @@ def run(simulate, folder):
     outcome = simulate(folder / "run")
     assert outcome.status == 0, outcome.err
     assert "The host can work out the shared rows' labels" in outcome.out
+    assert "predicted so" not in outcome.err
     return folder / "run"
 
 
@@ -127,6 +129,39 @@ def test_resume_finishes_a_run_whose_host_fell_behind(simulate, run, files, tmp_
     assert "Resuming after epoch 24." in simulate(copy, "--resume").err
     assert summary(copy)["metrics"] == summary(run)["metrics"]
     assert files(copy)["host/model.json"] == files(run)["host/model.json"]
+
+
+@pytest.mark.parametrize(
+    ("sets", "message"),
+    [
+        (["guest.threshold=0.999"], "are 'yes', but 0 are predicted so.* lower guest.threshold"),
+        (["guest.threshold=0.001"], "are 'no', but 0 are predicted so.* higher guest.threshold"),
+        (["guest.classes=[0, 1]", "label_epsilon=1"], "No held-out row has a label in"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::entrenar_jax.errors.PrivacyWarning")
+def test_misleading_or_absent_metrics_are_explained(simulate, tmp_path, sets, message):
+    outcome = simulate(tmp_path, *(f"--set={word}" for word in ["epochs=1", *sets]))
+    assert outcome.status == 0
+    assert re.search(message, outcome.err)
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+def test_a_lost_peer_brings_advice_to_resume_once_the_run_has_begun(
+    cli, folder, tmp_path, monkeypatch, has_begun
+):
+    def meet(*_):
+        ours, theirs = channel_pair(5)
+        with theirs:
+            if has_begun:
+                (tmp_path / "run.json").touch()
+        return ours
+
+    monkeypatch.setattr("entrenar_jax.cli.ftl._meet", meet)
+    tls = ("--certificate=a", "--key=b", "--peer-certificate=c")
+    outcome = cli("ftl", "host", "--data", folder / "host.csv", "--out", tmp_path, *tls)
+    assert outcome.status == 1
+    assert ("add --resume on both sides" in outcome.err) == has_begun
 
 
 def test_a_damaged_part_is_refused(cli, run, folder, tmp_path):

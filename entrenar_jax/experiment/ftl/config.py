@@ -12,7 +12,7 @@ from entrenar_jax.errors import EntrenarError
 from entrenar_jax.experiment.config import nearest, validated
 from entrenar_jax.experiment.document import Document, read_document
 from entrenar_jax.experiment.schema.data import Categories, Text
-from entrenar_jax.experiment.schema.optimizer import Optimizer
+from entrenar_jax.experiment.schema.optimizer import Optimizer, _refuse
 from entrenar_jax.experiment.schema.section import Count, Decay, Positive, Section
 from entrenar_jax.federated.settings import Settings
 
@@ -20,6 +20,18 @@ _VERSION = 1
 _DEFAULT = Settings()
 _ADAM = {"name": "adam", "learning_rate": 0.01}
 _NETWORKS = ("layers", "nn_define", "model")
+_PER_SIDE = "belongs to a side. Move it under guest, and under host"
+_NOT_NEEDED = "is FATE's, and is not needed. Remove it"
+_FATE_KEYS = {
+    "nn_define": _PER_SIDE,
+    "optimizer": _PER_SIDE,
+    "predict_param": "is FATE's. Set guest.threshold",
+    "encrypte_param": "is FATE's. Set key_length",
+    "callback_param": "is FATE's. Set validation_freqs and early_stopping_rounds",
+    "config_type": _NOT_NEEDED,
+    "intersect_param": _NOT_NEEDED,
+    "encrypted_mode_calculator_param": _NOT_NEEDED,
+}
 
 
 class LayerSection(Section):
@@ -39,6 +51,8 @@ class LayerSection(Section):
 
 
 def _adam_unless_named(values: Any) -> Any:
+    if isinstance(values, dict) and "optimizer" in values:
+        _refuse("is FATE's. Write name in its place, as in name: adam", "optimizer")
     return _ADAM | values if isinstance(values, dict) and "name" not in values else values
 
 
@@ -57,6 +71,8 @@ class HostSection(Section):
     @field_validator("nn_define")
     @classmethod
     def _can_be_read(cls, definition: Any) -> Any:
+        if isinstance(definition, str) and definition.lower().endswith(".json"):
+            raise ValueError("is a file's name. Paste the file's JSON in its place")
         if definition is not None:
             from entrenar_jax.federated.nn_define import read_nn_define
 
@@ -131,6 +147,14 @@ class FtlConfig(Section):
 
     def section(self, role: str) -> HostSection:
         return self.guest if role == "guest" else self.host
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_key_of_fate(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key in _FATE_KEYS:
+                _refuse(_FATE_KEYS[key], key)
+        return values
 
     @field_validator("batch_size", "n_iter_no_change", "validation_freqs")
     @classmethod

@@ -7,6 +7,8 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
+from scipy.special import expit
+
 from entrenar_jax.errors import EntrenarError
 from entrenar_jax.experiment.folder import SUMMARY
 from entrenar_jax.experiment.ftl.config import FtlConfig
@@ -15,7 +17,7 @@ from entrenar_jax.experiment.ftl.parts import PART, save_part
 from entrenar_jax.experiment.ftl.tables import Rows, training_rows
 from entrenar_jax.experiment.optimizers import build_optimizer
 from entrenar_jax.federated.channel import Channel
-from entrenar_jax.federated.guest import Guest
+from entrenar_jax.federated.guest import Findings, Guest
 from entrenar_jax.federated.host import Host
 from entrenar_jax.federated.journal import Journal
 from entrenar_jax.federated.meeting import Notify
@@ -95,6 +97,8 @@ class Run:
         }
         if found is not None:
             summary |= {"metrics": found.metrics(config.guest.threshold), "history": found.history}
+            if doubt := _doubt(found, config.guest.threshold):
+                notify(doubt)
         other = "host" if self._role == "guest" else "guest"
         summary["config"] = config.model_dump(mode="json", exclude={other}, exclude_none=True)
         # A finished side goes through a resume only for the sake of its peer.
@@ -109,6 +113,22 @@ def write_summary(folder: Path, summary: dict[str, Any]) -> None:
     if not (folder / SUMMARY).exists():
         text = json.dumps(summary, indent=2, allow_nan=False)
         write_whole(folder / SUMMARY, f"{text}\n".encode())
+
+
+def _doubt(found: Findings, threshold: float) -> str | None:
+    """Why the held-out metrics are absent, or why the accuracy may be far worse than the AUC."""
+    known = found.signs != 0
+    if len(known) and not known.any():
+        return f"No held-out row has a label in {found.classes}. Check guest.classes."
+    positive = expit(found.logits[known]) > threshold
+    for sign, name, way in zip((-1, 1), found.classes, ("higher", "lower"), strict=True):
+        predicted, true = int((positive == (sign > 0)).sum()), int((found.signs == sign).sum())
+        if 2 * predicted < true:
+            return (
+                f"{true:,} held-out rows are {name!r}, but {predicted:,} are predicted so. "
+                f"Train for more epochs, or with a {way} guest.threshold than {threshold:g}."
+            )
+    return None
 
 
 def _has_files(path: Path) -> bool:

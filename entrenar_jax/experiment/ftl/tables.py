@@ -40,7 +40,14 @@ def training_rows(config: FtlConfig, role: str, path: Path | None) -> Rows:
     label = section.label if isinstance(section, GuestSection) else None
     keys = [section.id, *([label] if label else [])]
     request = Request([*keys, *(section.columns or ())], section.columns is None)
-    table = open_table(config.data, role, path, request)
+    try:
+        table = open_table(config.data, role, path, request)
+    except EntrenarError as error:
+        # These two have defaults, so the user may never have heard of the names that are missed.
+        if not any(f"has no column {name!r}" in str(error) for name in keys):
+            raise
+        labels = " and that of labels with guest.label" if label else ""
+        raise EntrenarError(f"{error} Name the column of IDs with {role}.id{labels}.") from None
     ids = read_ids(table, section.id)
     # Sorted, so that the order of a file's columns has no say.
     names = section.columns or sorted(table.columns.keys() - keys, key=lambda n: (len(n), n))

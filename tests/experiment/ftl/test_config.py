@@ -31,6 +31,10 @@ def test_one_option_of_the_default_optimizer_can_be_set():
         ("guest: {columns: [x, y]}", "has 'y' as its label"),
         ("guest: {classes: [a, b, c]}", "must have 2 items or fewer"),
         ("validation_freqs: often", "validation_freqs must be an integer"),
+        ("nn_define: {}", "nn_define belongs to a side. Move it under guest"),
+        ("predict_param: {threshold: 0.4}", "predict_param is FATE's. Set guest.threshold."),
+        ("host: {optimizer: {optimizer: Adam}}", "host.optimizer.optimizer is FATE's. Write name"),
+        ("host: {nn_define: model.json}", "host.nn_define is a file's name"),
         ("batch_size: 0", "batch_size must be -1"),
         (
             'guest: {nn_define: {"class_name": "Sequential", "config": [{"class_name": "LSTM"}]}}',

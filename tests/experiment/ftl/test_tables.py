@@ -27,13 +27,19 @@ def test_ids_have_one_spelling_and_codes_keep_their_zeros(read, one):
         ("id,x\n5,0\n6,0\n5.0,1\n", "row 4, column 'id' repeats the ID '5' of row 2"),
         ("id,x\n5,0\n,1\n", "row 3, column 'id' is empty"),
         ("id\n5\n6\n", "no column but id"),
-        ("key,x\n5,0\n", "no column 'id'"),
+        ("key,x\n5,0\n", "no column 'id'.* Name the column of IDs with host.id.$"),
         ("id,x\n1,2\n2,3\n3,4 kg\n", "row 4, column 'x' has digits but is not a number"),
     ],
 )
 def test_a_bad_file_is_named_with_its_row(read, text, message):
     with pytest.raises(EntrenarError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize("header", ["key,churn,x", "id,churn,x", "key,y,x"])
+def test_a_missed_id_or_label_names_the_keys_to_set(read, header):
+    with pytest.raises(EntrenarError, match=r"with guest\.id and that of labels with guest\.label"):
+        read(f"{header}\n1,0,2\n", role="guest")
 
 
 def test_numbers_are_standardised_flags_kept_and_text_one_hot(read):
