@@ -16,13 +16,14 @@ guest:
   label: income
   classes: ["<=50K", ">50K"]
   columns: [workclass, occupation, hours-per-week, race, sex, native-country]
+  # With sigmoids, the rarer class would never be predicted.
   layers:
-    - {units: 16, activation: sigmoid}
+    - {units: 16, activation: tanh}
   optimizer: {name: adam, learning_rate: 0.03}
 
 # A bank, say. Predictions come from these columns.
 host:
   columns: [age, education, education-num, marital-status, relationship, capital-gain, capital-loss]
   layers:
-    - {units: 16, activation: sigmoid}
+    - {units: 16, activation: tanh}
   optimizer: {name: adam, learning_rate: 0.03}

@@ -233,3 +233,5 @@ def test_the_adult_config_learns(cli, tmp_path, monkeypatch):
     )
     assert outcome.status == 0, outcome.err
     assert summary(tmp_path)["metrics"]["auc"] > 0.8
+    scores = cli("ftl", "predict", tmp_path).out
+    assert scores.count(",>50K,") > 0.05 * len(rows["host"])

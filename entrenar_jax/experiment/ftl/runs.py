@@ -123,10 +123,11 @@ def _doubt(found: Findings, threshold: float) -> str | None:
     positive = expit(found.logits[known]) > threshold
     for sign, name, way in zip((-1, 1), found.classes, ("higher", "lower"), strict=True):
         predicted, true = int((positive == (sign > 0)).sum()), int((found.signs == sign).sum())
-        if 2 * predicted < true:
+        if 4 * predicted < true:
             return (
                 f"{true:,} held-out rows are {name!r}, but {predicted:,} are predicted so. "
-                f"Train for more epochs, or with a {way} guest.threshold than {threshold:g}."
+                f"Try tanh as both sides' last activation, more epochs, or a {way} "
+                f"guest.threshold than {threshold:g}."
             )
     return None
 
