@@ -35,7 +35,7 @@ def _file(words: str) -> Any:
 _Config = Annotated[Path | None, _file("A YAML config. Every key has a default.")]
 _Out = Annotated[Path, typer.Option(metavar="DIR", help="Where to write the run.")]
 _Seed = Annotated[
-    int | None, typer.Option(metavar="N", help="Make the run repeatable. Voids label_epsilon.")
+    int | None, typer.Option(metavar="N", help="Make the run repeatable. It is not secure.")
 ]
 _Overrides = Annotated[
     list[str] | None,
@@ -229,6 +229,9 @@ def predict_host(
 
     part = load_part(run, "host")
     ids, b = host_embeddings(part, data, function)
+    # A file's order may follow one of its columns, so the guest gets the order of IDs.
+    order = sorted(range(len(ids)), key=ids.__getitem__)
+    ids, b = [ids[place] for place in order], b[order]
     with _meet("host", address, certificate, key, peer_certificate, timeout, wait) as channel:
         count = answer(channel, part.run, part.config.settings, b, ids, note, all_rows=all_rows)
     print(f"The guest has the scores of {count:,} rows.")

@@ -215,7 +215,8 @@ def test_two_processes_train_and_predict_over_tls(cli, run, folder, predictions,
         finally:
             host.kill()
     assert summary(tmp_path / "guest")["history"] == summary(run)["history"]
-    assert list(csv.DictReader(io.StringIO(guest.out))) == list(predictions.values())
+    by_id = sorted(predictions.values(), key=lambda row: row["id"].lstrip("'"))
+    assert list(csv.DictReader(io.StringIO(guest.out))) == by_id
 
 
 def test_the_adult_config_learns(cli, tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ _DEFAULT = [LayerSection(units=32)]
 _SIGMOID_BIAS = jax.nn.initializers.constant(-1)
 
 
-def build_module(section: HostSection, width: int, seed: int, base: Path) -> Any:
+def build_module(section: HostSection, width: int, seed: int | jax.Array, base: Path) -> Any:
     """A Flax module for rows of `width` features. The user's own code is looked for in `base`."""
     if section.nn_define is not None:
         return DenseStack(read_nn_define(section.nn_define))

@@ -68,7 +68,7 @@ class Run:
         party = Party(
             rows.ids,
             rows.features,
-            build_module(section, rows.features.shape[1], journal.entropy, base),
+            build_module(section, rows.features.shape[1], journal.key, base),
             build_optimizer(section.optimizer, steps),
             labels=rows.labels,
             classes=getattr(section, "classes", None),
