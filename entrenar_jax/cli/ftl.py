@@ -35,7 +35,7 @@ def _file(words: str) -> Any:
 _Config = Annotated[Path | None, _file("A YAML config. Every key has a default.")]
 _Out = Annotated[Path, typer.Option(metavar="DIR", help="Where to write the run.")]
 _Seed = Annotated[
-    int | None, typer.Option(metavar="N", help="Make the run repeatable. Voids label_epsilon.")
+    int | None, typer.Option(metavar="N", help="Make the run repeatable. It is not secure.")
 ]
 _Overrides = Annotated[
     list[str] | None,
@@ -117,11 +117,18 @@ def _trainer(role: str) -> Callable[..., None]:
         loaded, base = _load(config, overrides, seed)
 
         from entrenar_jax.experiment.ftl.runs import Run, claimed
+        from entrenar_jax.federated.messages import PeerError
 
         with claimed(out, "run.json", resume=resume), advising(_HOW_TO_RESUME):
             run = Run(role, loaded, data, out, base=base, seed=seed, resume=resume)
-            with _meet(role, address, certificate, key, peer_certificate, timeout, wait) as channel:
-                summary = run.train(channel, note)
+            channel = _meet(role, address, certificate, key, peer_certificate, timeout, wait)
+            try:
+                with channel:
+                    summary = run.train(channel, note)
+            except PeerError as error:
+                if resume or not (out / "run.json").exists():
+                    raise
+                raise PeerError(f"{error} To continue, add --resume on both sides.") from None
         _report(summary, out)
 
     return train
@@ -222,6 +229,9 @@ def predict_host(
 
     part = load_part(run, "host")
     ids, b = host_embeddings(part, data, function)
+    # A file's order may follow one of its columns, so the guest gets the order of IDs.
+    order = sorted(range(len(ids)), key=ids.__getitem__)
+    ids, b = [ids[place] for place in order], b[order]
     with _meet("host", address, certificate, key, peer_certificate, timeout, wait) as channel:
         count = answer(channel, part.run, part.config.settings, b, ids, note, all_rows=all_rows)
     print(f"The guest has the scores of {count:,} rows.")
