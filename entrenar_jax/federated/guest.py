@@ -114,8 +114,9 @@ class Guest:
     def _randomised(self, epsilon: float) -> np.ndarray:
         if self._party.classes is None:
             raise EntrenarError(
-                "label_epsilon needs the guest's classes declared, such as [0, 1]. To read them "
-                "from the labels would disclose which occur."
+                "label_epsilon needs the guest's classes declared, such as [0, 1], in "
+                "guest.classes or Party's classes=. To read them from the labels would disclose "
+                "which occur."
             )
         # Only warnings, as the host would see a refusal.
         if strays := int((self._truth == 0).sum()):

@@ -14,7 +14,8 @@ from entrenar_jax.federated.learner import Encoder
 from entrenar_jax.federated.nn_define import read_nn_define
 from entrenar_jax.models.network import accepted
 
-_DEFAULT = [LayerSection(units=32)]
+# A stored model that names no network means this one, so it can never change.
+_DEFAULT = [LayerSection(units=32, activation="sigmoid")]
 # Embeddings that start near 1/2 make Φ mostly the imbalance of the classes, and the first epochs
 # then rank rows backwards.
 _SIGMOID_BIAS = jax.nn.initializers.constant(-1)
