@@ -19,9 +19,10 @@ class HostRandom:
     def uniform(self, indices: Sequence[int], count: int) -> np.ndarray:
         """For each index a row of floats in (0, 1], from 128 bits so that small ones are exact."""
         zeros, streams = bytes(16 * count), []
+        cipher = Cipher(algorithms.ChaCha20(self._key, bytes(16)), mode=None).encryptor()
         for index in indices:
-            counter_and_nonce = bytes(4) + self._purpose + index.to_bytes(4, "little")
-            cipher = Cipher(algorithms.ChaCha20(self._key, counter_and_nonce), mode=None)
-            streams.append(cipher.encryptor().update(zeros))
+            # The counter, and then the nonce.
+            cipher.reset_nonce(bytes(4) + self._purpose + index.to_bytes(4, "little"))
+            streams.append(cipher.update(zeros))
         words = np.frombuffer(b"".join(streams), "<u8").reshape(len(indices), count, 2)
         return (words[..., 0] + (words[..., 1] + 0.5) * 2.0**-64) * 2.0**-64

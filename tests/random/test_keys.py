@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 import entrenar_jax as ej
-from entrenar_jax.random import keys
+from entrenar_jax.random import chacha, keys
 from entrenar_jax.random.host import HostRandom
 from tests.random.reference import random_words, stream
 
@@ -67,3 +67,11 @@ def test_host_streams_are_uniform_and_differ_by_index_and_purpose():
     np.testing.assert_array_equal(
         HostRandom(key, "a").uniform([0, 1], 10), [d[:10] for d in draws[:2]]
     )
+
+
+def test_each_host_stream_is_chacha20_under_its_own_nonce_from_the_first_block():
+    key = ej.secure_key()
+    for index, drawn in zip((7, 3), HostRandom(key, "a").uniform([7, 3], 5), strict=True):
+        words = np.asarray(chacha.blocks(keys.key_words(key), keys.make_nonce("a", index), 2)).T
+        high = np.ascontiguousarray(words).view("<u8").ravel()[:10:2]
+        np.testing.assert_allclose(drawn, high * 2.0**-64, rtol=1e-12)
