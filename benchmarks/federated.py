@@ -14,6 +14,7 @@ from entrenar_jax.federated.channel import channel_pair
 from entrenar_jax.federated.exchange import guest_exchange, host_exchange
 from entrenar_jax.federated.extra import gmpy2
 from entrenar_jax.federated.intersection import intersect
+from entrenar_jax.federated.terms import Terms
 
 KEY_LENGTH = 2048
 
@@ -65,8 +66,8 @@ def packed(n, d, key_length=KEY_LENGTH):
     with one, other:
         guest, host = measure(
             "keys",
-            lambda: guest_exchange(one, **settings),
-            lambda: host_exchange(other, **settings),
+            lambda: guest_exchange(one, Terms(**settings)),
+            lambda: host_exchange(other, Terms(**settings)),
             lambda *_: None,
         )
         measure("first epoch", guest_epoch, host_epoch, wrong)

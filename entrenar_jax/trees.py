@@ -43,6 +43,22 @@ def is_float(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 
+def is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def as_storable(x: Any) -> Any:
+    """A random key's words, or any other array as it is."""
+    return jax.random.key_data(x) if is_key(x) else x
+
+
+def from_stored(array: np.ndarray, like: Any) -> jax.Array:
+    """Undoes `as_storable`, with the type of `like`."""
+    if is_key(like):
+        return jax.random.wrap_key_data(jnp.array(array), impl=jax.random.key_impl(like))
+    return jnp.array(array.astype(like.dtype, copy=False))
+
+
 def require_scale(name: str, value: Any, *, allow_zero: bool) -> None:
     """Checks a norm or a multiplier that may be an array. A traced one has no value to check."""
     if hasattr(value, "dtype") and is_float(value.dtype) and value.dtype.itemsize < 4:

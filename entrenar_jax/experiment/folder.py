@@ -3,7 +3,7 @@
 import itertools
 import json
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -99,23 +99,13 @@ def _is_finished(folder: Path, config: Config, resume: bool) -> bool:
     what = str(folder / _START)
     start = strict_json.load((folder / _START).read_bytes(), what, _VERSION)
     began = strict_json.fields(start, what, ("version", "config"))["config"]
-    for key, old, new in _differences(began, config.to_dict()):
+    for key, old, new in strict_json.differences(began, config.to_dict(), ["data.columns"]):
         if key not in _FREE and (finished or key not in _PATHS):
             raise EntrenarError(
                 f"Cannot resume {folder}: it began with {key} = {_shown(old)}, and now has "
                 f"{_shown(new)}. Restore that setting, or choose another --out for a new run."
             )
     return finished
-
-
-def _differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        if path == ("data", "columns") and list(old) != list(new):
-            yield ".".join(path), list(old), list(new)
-        for key in old | new:
-            yield from _differences(old.get(key), new.get(key), (*path, key))
-    elif old != new:
-        yield ".".join(path), old, new
 
 
 def _shown(value: Any) -> str:

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy.special import logsumexp
 
+from entrenar_jax.training.auc import auc
+
 
 class Metric(NamedTuple):
     """A metric's name in prose, its format, and whether its "min" or its "max" is best."""
@@ -37,7 +39,8 @@ def classification_metrics(chunks: Iterable[tuple[np.ndarray, np.ndarray]]) -> d
             positives.append(labels == 1)
     metrics = {"accuracy": float(np.concatenate(hits).mean())}
     if scores and 0 < (positive := np.concatenate(positives)).sum() < len(positive):
-        metrics["auc"] = _auc(np.concatenate(scores), positive)
+        score = np.concatenate(scores)
+        metrics["auc"] = auc(score[positive], score[~positive])
     return metrics | {"loss": float(np.concatenate(losses).mean())}
 
 
@@ -48,11 +51,3 @@ def regression_metrics(predictions: np.ndarray, labels: np.ndarray) -> dict[str,
     if np.ptp(labels) > 0:
         metrics["r2"] = float(1 - np.mean(errors**2) / labels.var())
     return metrics
-
-
-def _auc(scores: np.ndarray, positive: np.ndarray) -> float:
-    """The chance that a positive example outscores a negative one. A tie counts half."""
-    negatives, positives = np.sort(scores[~positive]), np.sort(scores[positive])
-    below = np.searchsorted(negatives, positives, side="left")
-    not_above = np.searchsorted(negatives, positives, side="right")
-    return float(np.mean(below + not_above) / (2 * len(negatives)))

@@ -34,8 +34,8 @@ class _Party:
 
     _key: PublicKey
 
-    def __init__(self, channel: Channel, terms: Terms, key_length: int) -> None:
-        key_length = paillier.checked_length(key_length)
+    def __init__(self, channel: Channel, terms: Terms) -> None:
+        key_length = paillier.checked_length(terms.key_length)
         alpha, dim = abs(Fraction(checks.finite("alpha", terms.alpha))), terms.dim
         bound = Fraction(checks.positive("In encrypted mode the bound", terms.bound))
         labels = Fraction(checks.positive("label_bound", terms.label_bound))
@@ -67,9 +67,9 @@ class Guest(_Party):
     _offsets: list[list[int]]
     _b: np.ndarray
 
-    def __init__(self, channel: Channel, terms: Terms, key_length: int) -> None:
-        super().__init__(channel, terms, key_length)
-        self._secret = PrivateKey.generate(key_length)
+    def __init__(self, channel: Channel, terms: Terms) -> None:
+        super().__init__(channel, terms)
+        self._secret = PrivateKey.generate(terms.key_length)
         self._key = key = self._secret.public
         n, base = int(key.n).to_bytes(key.size), int(key.base).to_bytes(2 * key.size)
         channel.send("key", n=n, base=base)
@@ -115,10 +115,10 @@ class Guest(_Party):
 class Host(_Party):
     _columns: list["_Dot"]
 
-    def __init__(self, channel: Channel, terms: Terms, key_length: int) -> None:
-        super().__init__(channel, terms, key_length)
+    def __init__(self, channel: Channel, terms: Terms) -> None:
+        super().__init__(channel, terms)
         found = channel.receive("key", n=bytes, base=bytes)
-        self._key = PublicKey.received(found["n"], found["base"], key_length)
+        self._key = PublicKey.received(found["n"], found["base"], terms.key_length)
         seed = self._key.mask()
         self._send("seed", [self._key.encrypt(seed)])
         self._seal = _Seal(seed)

@@ -40,44 +40,21 @@ class HostExchange(Protocol):
         """Gives the guest Φ·bᵢ for any number of rows."""
 
 
-def guest_exchange(
-    channel: Channel,
-    *,
-    mode: str,
-    key_length: int,
-    alpha: float,
-    dim: int,
-    num_shared: int,
-    bound: float,
-    label_bound: float,
-) -> GuestExchange:
-    """`bound` and `label_bound` are public limits on |embedding entries| and |y|."""
-    terms = Terms(alpha, dim, num_shared, bound, label_bound)
-    if _is_plain(mode):
+def guest_exchange(channel: Channel, terms: Terms) -> GuestExchange:
+    if _is_plain(terms.mode):
         return plain.Guest(channel, terms)
     from entrenar_jax.federated import encrypted
 
-    return encrypted.Guest(channel, terms, key_length)
+    return encrypted.Guest(channel, terms)
 
 
-def host_exchange(
-    channel: Channel,
-    *,
-    mode: str,
-    key_length: int,
-    alpha: float,
-    dim: int,
-    num_shared: int,
-    bound: float,
-    label_bound: float,
-) -> HostExchange:
-    """The other end of `guest_exchange`, with the same settings."""
-    terms = Terms(alpha, dim, num_shared, bound, label_bound)
-    if _is_plain(mode):
+def host_exchange(channel: Channel, terms: Terms) -> HostExchange:
+    """The other end of `guest_exchange`, with the same terms."""
+    if _is_plain(terms.mode):
         return plain.Host(channel, terms)
     from entrenar_jax.federated import encrypted
 
-    return encrypted.Host(channel, terms, key_length)
+    return encrypted.Host(channel, terms)
 
 
 def _is_plain(mode: str) -> bool:

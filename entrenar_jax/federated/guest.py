@@ -70,7 +70,7 @@ class Guest:
         places = np.concatenate([shared[~held], np.setdiff1d(range(len(self._ids)), shared)])
         rows, targets = self._party.features[self._order[places]], self._targets()
         y, count, tested = targets[places], int((~held).sum()), shared[held]
-        exchange = guest_exchange(channel, **exchange_terms(settings, side.encoder.dim, count))
+        exchange = guest_exchange(channel, exchange_terms(settings, side.encoder.dim, count))
         self._journal.begin()
 
         while not side.is_done:

@@ -29,7 +29,7 @@ class Host:
         if held.all() or held.any() != bool(settings.holdout):
             raise malformed("its split does not follow the holdout")
         rows, held_rows = self._party.features[shared[~held]], self._party.features[shared[held]]
-        exchange = host_exchange(channel, **exchange_terms(settings, side.encoder.dim, len(rows)))
+        exchange = host_exchange(channel, exchange_terms(settings, side.encoder.dim, len(rows)))
         self._journal.begin()
         while not side.is_done:
             side.epoch += 1

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import secrets
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from entrenar_jax.errors import EntrenarError
 from entrenar_jax.federated import storage
 from entrenar_jax.federated.learner import State
+from entrenar_jax.privacy import strict_json
 from entrenar_jax.random.keys import from_words
 from entrenar_jax.training.documents import DamagedError
 
@@ -83,7 +83,7 @@ class Journal:
             raise EntrenarError(
                 f"Cannot resume: {error}. Restore it, or choose another --out for a new run."
             ) from None
-        for key, old, new in _differences(start["identity"], self._identity):
+        for key, old, new in strict_json.differences(start["identity"], self._identity):
             change = f"{key} = {_shown(old)}, and now has {_shown(new)}"
             raise EntrenarError(
                 f"Cannot resume {folder}: it began with "
@@ -99,14 +99,6 @@ class Journal:
 
 def _named(state: State) -> dict[str, Any]:
     return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(state)}
-
-
-def _differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            yield from _differences(old.get(key), new.get(key), (*path, key))
-    elif old != new:
-        yield ".".join(path), old, new
 
 
 def _shown(value: Any) -> str:

@@ -23,7 +23,7 @@ def ask(
 ) -> tuple[list[str], np.ndarray]:
     """The guest's part: IDs and logits for those of `ids` that the host has, or all of its rows."""
     _agree(channel, "guest", run, all_rows=ids is None)
-    exchange = guest_exchange(channel, **exchange_terms(settings, len(phi), 1))
+    exchange = guest_exchange(channel, exchange_terms(settings, len(phi), 1))
     if ids is None:
         named = _read_ids(channel.receive("ids", ids=bytes)["ids"])
         return named, scores(exchange, phi, len(named))
@@ -44,7 +44,7 @@ def answer(
 ) -> int:
     """The host's part. With `all_rows` it discloses every ID. Gives the number of rows scored."""
     _agree(channel, "host", run, all_rows=all_rows)
-    exchange = host_exchange(channel, **exchange_terms(settings, b.shape[1], 1))
+    exchange = host_exchange(channel, exchange_terms(settings, b.shape[1], 1))
     if all_rows:
         channel.send("ids", ids=json.dumps(list(ids)).encode())
     else:

@@ -7,6 +7,7 @@ from typing import Any, Literal, final
 
 from entrenar_jax import checks
 from entrenar_jax.errors import EntrenarError
+from entrenar_jax.federated.terms import Terms
 
 
 @final
@@ -84,17 +85,16 @@ def label_bound(settings: Settings) -> float:
     return 1.0 if settings.label_epsilon is None else 1 / math.tanh(settings.label_epsilon / 2)
 
 
-def exchange_terms(settings: Settings, dim: int, num_shared: int) -> dict[str, Any]:
-    """The arguments of either side's exchange."""
-    return {
-        "mode": settings.mode,
-        "key_length": settings.key_length,
-        "alpha": settings.alpha,
-        "dim": dim,
-        "num_shared": num_shared,
-        "bound": settings.embedding_bound,
-        "label_bound": label_bound(settings),
-    }
+def exchange_terms(settings: Settings, dim: int, num_shared: int) -> Terms:
+    return Terms(
+        mode=settings.mode,
+        key_length=settings.key_length,
+        alpha=settings.alpha,
+        dim=dim,
+        num_shared=num_shared,
+        bound=settings.embedding_bound,
+        label_bound=label_bound(settings),
+    )
 
 
 def _flag(name: str, value: Any) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from entrenar_jax.federated.settings import Settings
+from entrenar_jax.training.auc import auc
 from entrenar_jax.training.early_stopping import EarlyStopping, review
 
 History = Sequence[Mapping[str, Any]]
@@ -15,12 +16,10 @@ History = Sequence[Mapping[str, Any]]
 def measure(logits: np.ndarray, y: np.ndarray) -> dict[str, float]:
     """The AUC, if both classes occur, and the log loss, which is linear in y and so unbiased."""
     loss = {"loss": float(np.mean(np.logaddexp(0, logits) - (1 + y) / 2 * logits))}
-    positive, negative = logits[y > 0], np.sort(logits[y < 0])
+    positive, negative = logits[y > 0], logits[y < 0]
     if not (len(positive) and len(negative)):
         return loss
-    beaten = np.searchsorted(negative, positive, "left")
-    not_above = np.searchsorted(negative, positive, "right")
-    return {"auc": float(np.mean(beaten + not_above) / (2 * len(negative)))} | loss
+    return {"auc": auc(positive, negative)} | loss
 
 
 def has_converged(settings: Settings, history: History) -> bool:

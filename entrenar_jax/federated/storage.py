@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
+from entrenar_jax import trees
 from entrenar_jax.errors import EntrenarError
 from entrenar_jax.files import write_whole
 from entrenar_jax.training import documents
+from entrenar_jax.training.checkpoints import type_of
 from entrenar_jax.training.documents import DamagedError
 
 
@@ -43,21 +45,13 @@ def restored(arrays: Mapping[str, np.ndarray], like: Mapping[str, Any]) -> dict[
     """Stored arrays as `like` has them. Another name, shape or type is an error."""
     wanted = jax.eval_shape(lambda tree: jax.tree.map(_widened, tree), dict(like))
     for name in sorted({*arrays, *wanted}):
-        then, now = (
-            f"{side[name].dtype}{list(side[name].shape)}" if name in side else "absent"
-            for side in (arrays, wanted)
-        )
+        then, now = (type_of(side[name]) if name in side else "absent" for side in (arrays, wanted))
         if then != now:
             raise EntrenarError(
                 f"What was saved does not fit this model: {name} is {then} there and {now} here. "
                 "Use the code that it was trained with."
             )
-    return {
-        name: jax.random.wrap_key_data(jnp.array(arrays[name]), impl=jax.random.key_impl(x))
-        if _is_key(x)
-        else jnp.asarray(arrays[name].astype(x.dtype))
-        for name, x in like.items()
-    }
+    return {name: trees.from_stored(arrays[name], x) for name, x in like.items()}
 
 
 def _stored(x: Any) -> np.ndarray:
@@ -66,10 +60,5 @@ def _stored(x: Any) -> np.ndarray:
 
 def _widened(x: Any) -> Any:
     """safetensors' NumPy reader knows neither keys nor bfloat16."""
-    if _is_key(x):
-        return jax.random.key_data(x)
+    x = trees.as_storable(x)
     return x.astype(np.float32) if x.dtype == jnp.bfloat16 else x
-
-
-def _is_key(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

@@ -9,6 +9,10 @@ from entrenar_jax.errors import EntrenarError
 
 @dataclasses.dataclass(frozen=True)
 class Terms:
+    """`bound` and `label_bound` are public limits on |embedding entries| and |y|."""
+
+    mode: str
+    key_length: int
     alpha: float
     dim: int
     num_shared: int

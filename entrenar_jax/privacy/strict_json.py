@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from entrenar_jax import checks
@@ -48,6 +48,20 @@ def fields(
         if key not in value:
             raise EntrenarError(f"{what} lacks the key {key!r}.")
     return value
+
+
+def differences(
+    old: Any, new: Any, ordered: Sequence[str] = (), path: tuple[str, ...] = ()
+) -> Iterator[tuple[str, Any, Any]]:
+    """Each dotted key whose value differs. The objects named in `ordered` may differ by order."""
+    name = ".".join(path)
+    if isinstance(old, dict) and isinstance(new, dict):
+        if name in ordered and list(old) != list(new):
+            yield name, list(old), list(new)
+        for key in old | new:
+            yield from differences(old.get(key), new.get(key), ordered, (*path, key))
+    elif old != new:
+        yield name, old, new
 
 
 def _checked_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

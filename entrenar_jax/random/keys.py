@@ -13,6 +13,7 @@ from jax.extend.random import define_prng_impl
 
 from entrenar_jax.errors import EntrenarError
 from entrenar_jax.random import chacha
+from entrenar_jax.trees import is_key
 
 
 def purpose_words(purpose: str) -> np.ndarray:
@@ -75,7 +76,7 @@ def secure_key() -> jax.Array:
 def as_key(key: Any) -> jax.Array:
     """One typed key, from a typed key or from a raw `jax.random.PRNGKey`."""
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key):
+    if is_key(key):
         if shape == ():
             return key
     elif dtype == jnp.uint32 and shape in ((2,), (4,)):

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from entrenar_jax import trees
@@ -35,7 +34,9 @@ def save(folder: Path, step: int, tree: PyTree, notes: Mapping[str, Any]) -> Pat
     """Adds a checkpoint to the folder, whole or not at all."""
     serial = 1 + max((int(p.name.partition("-")[0]) for p in newest_first(folder)), default=0)
     path, partial = folder / f"{serial:04}-step-{step}", folder / _PARTIAL
-    arrays = [(name, np.asarray(_raw(leaf))) for name, leaf in trees.named_leaves(tree)]
+    arrays = [
+        (name, np.asarray(trees.as_storable(leaf))) for name, leaf in trees.named_leaves(tree)
+    ]
     listed = [{"name": name, "type": type_of(x)} for name, x in arrays]
     shutil.rmtree(partial, ignore_errors=True)
     with explaining_failure(folder), contextlib.ExitStack() as cleanup:
@@ -85,7 +86,9 @@ def restore(path: Path, like: PyTree) -> tuple[PyTree, dict[str, Any]]:
         if not (path / name).is_file() or _file_digest(path / name) != expected:
             raise DamagedError(f"{path} is damaged")
     leaves, treedef = jax.tree.flatten(like)
-    wanted = [(name, jax.eval_shape(_raw, leaf)) for name, leaf in trees.named_leaves(like)]
+    wanted = [
+        (name, jax.eval_shape(trees.as_storable, leaf)) for name, leaf in trees.named_leaves(like)
+    ]
     _require_same(path, notes["arrays"], [(name, type_of(x)) for name, x in wanted])
     with _checkpointer() as orbax:
         stored = orbax.restore((path / _ARRAYS).resolve())
@@ -93,7 +96,7 @@ def restore(path: Path, like: PyTree) -> tuple[PyTree, dict[str, Any]]:
         np.asarray(stored[str(i)]) if x.size else np.zeros(x.shape, x.dtype)
         for i, (_, x) in enumerate(wanted)
     ]
-    return treedef.unflatten(map(_like, arrays, leaves)), notes
+    return treedef.unflatten(map(trees.from_stored, arrays, leaves)), notes
 
 
 def set_aside(path: Path) -> None:
@@ -109,7 +112,7 @@ def remove_others(folder: Path, *kept: Path | None) -> None:
 
 def digest(array: Any) -> str:
     return hashlib.sha256(
-        np.ascontiguousarray(_raw(array)).reshape(-1).view(np.uint8).data
+        np.ascontiguousarray(trees.as_storable(array)).reshape(-1).view(np.uint8).data
     ).hexdigest()
 
 
@@ -138,20 +141,6 @@ def _require_same(path: Path, listed: list[dict[str, str]], wanted: list[tuple[s
 
 def type_of(x: Any) -> str:
     return f"{x.dtype.name}{list(x.shape)}"
-
-
-def _is_key(x: Any) -> bool:
-    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-
-
-def _raw(x: jax.Array) -> jax.Array:
-    return jax.random.key_data(x) if _is_key(x) else x
-
-
-def _like(array: np.ndarray, leaf: jax.Array) -> jax.Array:
-    if _is_key(leaf):
-        return jax.random.wrap_key_data(jnp.array(array), impl=jax.random.key_impl(leaf))
-    return jnp.array(array)
 
 
 @contextlib.contextmanager

@@ -237,12 +237,12 @@ class Run:
             return
         step, started = int(self._state.step), time.monotonic()
         self._ledger.charge(self._steps_charged())
-        notes: dict[str, Any] = {
+        notes = {
             "status": self._status,
             "history": self._history,
             "frozen": self._frozen,
+            "best_by": self._best_by(),
         }
-        notes["best_by"] = self._best_by()
         self._ledger.save(step, snapshot.pack(self._carry, self._best, self._trainable), notes)
         now = time.monotonic()
         self._next_save = now + max(_SAVE_SECONDS, (now - started) / _SAVE_SHARE)

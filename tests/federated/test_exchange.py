@@ -11,6 +11,7 @@ from entrenar_jax import EntrenarError
 from entrenar_jax.federated import encrypted, paillier
 from entrenar_jax.federated.exchange import guest_exchange, host_exchange
 from entrenar_jax.federated.messages import PeerError
+from entrenar_jax.federated.terms import Terms
 from tests.federated.two_sides import outcomes, results, tap
 
 SETTINGS = {"mode": "encrypted", "key_length": 256, "alpha": 1.0, "dim": 3, "num_shared": 5}
@@ -32,12 +33,12 @@ def draw(settings, seed=0, extreme=False):
 
 def epoch(settings, phi, a, b, y):
     def guest(channel):
-        exchange = guest_exchange(channel, **settings)
+        exchange = guest_exchange(channel, Terms(**settings))
         exchange.share(phi, a, y)
         return exchange.gradient(phi, y)
 
     def host(channel):
-        exchange = host_exchange(channel, **settings)
+        exchange = host_exchange(channel, Terms(**settings))
         exchange.share(b)
         return exchange.gradient(b)
 
@@ -72,7 +73,7 @@ def test_gradients_and_scores_follow_the_formulas(mode, extreme, change):
     phi_scored, _, scored, _ = draw(settings | {"num_shared": 11}, 9, extreme)
 
     def guest(channel):
-        exchange, found = guest_exchange(channel, **settings), []
+        exchange, found = guest_exchange(channel, Terms(**settings)), []
         for steps in epochs:
             phi, a, _, y = steps[0]
             exchange.share(phi, a, y)
@@ -80,7 +81,7 @@ def test_gradients_and_scores_follow_the_formulas(mode, extreme, change):
         return found, [exchange.score(phi_scored) for _ in range(3)]
 
     def host(channel):
-        exchange, found = host_exchange(channel, **settings), []
+        exchange, found = host_exchange(channel, Terms(**settings)), []
         for steps in epochs:
             exchange.share(steps[0][2])
             found.append([exchange.gradient(b) for _, _, b, _ in steps])
@@ -162,8 +163,8 @@ def test_equal_rows_get_different_low_bits():
     phi, a, b, y = draw(settings, extreme=True)
     gradient = results(*epoch(settings, phi, a, b, y))[1]
     scores, _ = results(
-        lambda channel: guest_exchange(channel, **settings).score(phi),
-        lambda channel: host_exchange(channel, **settings).score(b),
+        lambda channel: guest_exchange(channel, Terms(**settings)).score(phi),
+        lambda channel: host_exchange(channel, Terms(**settings)).score(b),
     )
     for values in (gradient, scores):
         assert 2**-24 < np.ptp(values) < 2**-21
@@ -186,12 +187,12 @@ def test_the_hosts_fresh_rows_are_held_to_the_bound_too(call):
     phi, a, b, y = draw(SETTINGS, extreme=True)
 
     def guest(channel):
-        exchange = guest_exchange(channel, **SETTINGS)
+        exchange = guest_exchange(channel, Terms(**SETTINGS))
         exchange.share(phi, a, y)
         exchange.gradient(phi, y) if call == "gradient" else exchange.score(phi)
 
     def host(channel):
-        exchange = host_exchange(channel, **SETTINGS)
+        exchange = host_exchange(channel, Terms(**SETTINGS))
         exchange.share(b)
         getattr(exchange, call)(-1.01 * b)
 
