@@ -109,17 +109,17 @@ class Channel:
 
     def _serve(self) -> None:
         reason = _LOST
-        try:
-            with self._socket, self._ear, selectors.DefaultSelector() as selector:
-                self._pump(selector)
-        except PeerError as error:
-            reason = str(error)
-        except OSError:
-            pass
-        finally:
-            with self._changed:
-                self._ended = reason
-                self._changed.notify_all()
+        # The reason is recorded first, so that it is there once the peer sees the socket close.
+        with contextlib.suppress(OSError), self._socket, self._ear:
+            try:
+                with selectors.DefaultSelector() as selector:
+                    self._pump(selector)
+            except PeerError as error:
+                reason = str(error)
+            finally:
+                with self._changed:
+                    self._ended = reason
+                    self._changed.notify_all()
 
     def _pump(self, selector: selectors.BaseSelector) -> None:
         selector.register(self._ear, selectors.EVENT_READ)
